@@ -1,0 +1,1 @@
+"""What a result is and how results compare. Imports no torch."""

@@ -1,0 +1,190 @@
+"""The run folder: what a finished run stores, and all that the leaderboard reads.
+
+result.json               a `Result`; written last, so its presence means the run is whole
+config.yaml               the resolved config; `lidbench run config.yaml` repeats the run
+scores/<split>.parquet    one row per clip, see `score_table`
+weights.safetensors       what was trained
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import polars as pl
+
+from .. import UserError
+from ..tasks import metrics
+from ..tasks.files import atomic, read_text, write_json
+
+FORMAT = 1
+RESULT_FILE = "result.json"
+CONFIG_FILE = "config.yaml"
+WEIGHTS_FILE = "weights.safetensors"
+LOG_PROBABILITY_PREFIX = "logp_"
+
+
+class TaskFacts(TypedDict):
+    name: str
+    decision: str
+    """How a language is chosen, such as `pooled`. Different rules never share a ranking."""
+    metrics: dict[str, str]
+    """Each headline metric and whether `higher` or `lower` is better. The first one ranks."""
+
+
+class UpstreamFacts(TypedDict):
+    name: str
+    source: str
+    revision: str | None
+    """The Hub commit, where there is one."""
+    fingerprint: str
+    """Covers the weights, the preprocessing and any plugin code."""
+    licence: str | None
+    languages: str | None
+    pretrained_on: list[str]
+    """Corpus names in the spelling of `DataFacts.name`, such as `voxlingua107`."""
+    parameters: int
+    states: int
+    width: int
+    frames_per_second: float
+    precision: str
+    """What `precision=auto` resolved to."""
+    bf16_error: float | None
+
+
+class SplitFacts(TypedDict):
+    fingerprint: str
+    """Covers the audio and labels of the split's clips, not their order or location."""
+    clips: int
+    minutes: float
+    speakers: int
+    """0 if the corpus names none."""
+    speakers_seen_in_train: int
+    domain: str
+    """`speech` or `singing`."""
+
+
+class DataFacts(TypedDict):
+    name: str
+    fingerprint: str
+    languages: list[str]
+    """The trained languages, in the order of the head's outputs."""
+    splits: dict[str, SplitFacts]
+    """Including `train` and `dev`."""
+    excluded: dict[str, int]
+    notes: list[str]
+    audit: dict[str, Any]
+
+
+class Epoch(TypedDict):
+    epoch: int
+    train_loss: float
+    dev_loss: float
+    dev_accuracy: float
+
+
+class TrainingFacts(TypedDict):
+    feed: str
+    best_epoch: int
+    dev_loss: float
+    """At the best epoch. Choices between runs, such as the learning rate, are made on this."""
+    history: list[Epoch]
+    layer_weights: dict[str, float]
+    """The softmax weight of each state that was used, by its index."""
+    trained_parameters: int
+
+
+class Cost(TypedDict):
+    seconds: float
+    """The three below together: what this run takes on its own with an empty cache."""
+    extraction_seconds: float
+    """What its stored features cost to compute, even if an earlier run paid for them."""
+    training_seconds: float
+    scoring_seconds: float
+    upstream_audio_seconds: float
+    """Audio that this run itself sent through the upstream; 0 if all was cached."""
+
+
+class Environment(TypedDict):
+    versions: dict[str, str]
+    hardware: str
+
+
+class Result(TypedDict):
+    format: int
+    id: str
+    run_dir: str
+    created: str
+    config: dict[str, Any]
+    task: TaskFacts
+    upstream: UpstreamFacts
+    data: DataFacts
+    training: TrainingFacts
+    metrics: dict[str, dict[str, Any]]
+    """By split; `dev` is stored but never ranked."""
+    cost: Cost
+    environment: Environment
+
+
+def score_table(
+    clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
+) -> pl.DataFrame:
+    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each.
+
+    `audio_key` pairs a clip across runs and `content` identifies its recording.
+    """
+    audio_key = pl.concat_str("content", "start_sample", "end_sample", separator=":")
+    predicted = pl.Series(languages).gather(log_probabilities.argmax(axis=1))
+    table = clips.with_columns(predicted=predicted, audio_key=audio_key)
+    table = table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
+    names = [LOG_PROBABILITY_PREFIX + language for language in languages]
+    scores = pl.from_numpy(log_probabilities.astype(np.float32), names, orient="row")
+    first = ("id", "language", "predicted")
+    return table.select(*first, pl.exclude(first)).hstack(scores)
+
+
+def summarise(scores: pl.DataFrame, languages: Sequence[str]) -> dict[str, Any]:
+    """The metrics of one split's score table."""
+    index = {language: position for position, language in enumerate(languages)}
+    truth, predicted = (
+        scores[name].replace_strict(index, default=-1).to_numpy()
+        for name in ("language", "predicted")
+    )
+    return metrics.classification(truth, predicted, languages)
+
+
+def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) -> None:
+    """Finish a run folder that already holds its config and weights."""
+    for split, table in scores.items():
+        with atomic(_scores_path(run_dir, split)) as scratch:
+            table.write_parquet(scratch)
+    write_json(run_dir / RESULT_FILE, result)
+
+
+def read_result(run_dir: Path) -> Result:
+    path = run_dir / RESULT_FILE
+    if not path.is_file():
+        raise UserError(f"{run_dir} holds no finished run. Give a folder that has {RESULT_FILE}.")
+    try:
+        result = json.loads(read_text(path))
+        if result["format"] > FORMAT:
+            raise UserError(f"{path} is from a newer lidbench. Upgrade lidbench to open it.")
+        if missing := Result.__required_keys__ - result.keys():
+            raise KeyError(min(missing))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Delete it and repeat the run.") from error
+    # The folder may have been moved since it was written.
+    return result | {"run_dir": str(run_dir.absolute())}
+
+
+def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
+    path = _scores_path(run_dir, split)
+    try:
+        return pl.read_parquet(path, glob=False)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
+
+
+def _scores_path(run_dir: Path, split: str) -> Path:
+    return run_dir / "scores" / f"{split}.parquet"

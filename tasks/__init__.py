@@ -1,0 +1,1 @@
+"""What is measured: manifests, audio, corpora, tasks and metrics."""

@@ -1,0 +1,228 @@
+"""Manifests: one row per clip. Every corpus, whatever its layout, is read into this form."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from .. import UserError
+from . import labels
+from .files import atomic, read_text, write_json
+from .tables import read_table
+
+COLUMNS = ("id", "path", "language", "split", "speaker", "source", "start", "end")
+_FILE_COLUMNS = ("path", "words")
+_OPTIONAL_COLUMNS = ("text", "lyrics", "words", "vocals", "track")
+_SYNONYMS = {
+    "path": "file filename file_name filepath file_path audio audio_path audio_file "
+    "audio_filepath wav wav_path",
+    "language": "lang label language_code language_id lang_id locale",
+    "id": "utt_id utterance_id clip_id",
+    "split": "set subset partition",
+    "speaker": "speaker_id spk spk_id client_id artist singer",
+    "start": "start_time start_seconds",
+    "end": "end_time end_seconds stop",
+}
+_SPLIT_SYNONYMS = {
+    **dict.fromkeys(["valid", "validation", "val", "development", "devel"], "dev"),
+    "training": "train",
+    "testing": "test",
+}
+# Columns that lidbench adds to the clip and score tables; a user's get a trailing underscore.
+_RESERVED = {"content", "start_sample", "end_sample", "predicted", "seconds", "audio_key"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Clips, and what a manifest's rows cannot say about them.
+
+    `clips` has `COLUMNS`, `origin` (where the row came from, for messages) and any others, all
+    text but `start` and `end` (seconds) and `vocals` (a list of [start, end] in the file).
+    Paths are absolute.
+    """
+
+    name: str
+    clips: pl.DataFrame
+    official: bool = False
+    """The splits are a publisher's: overlaps between them are recorded, not refused."""
+    excluded: dict[str, int] = field(default_factory=dict)
+    """How many items were left out, by reason."""
+
+
+def read_manifest(path: Path) -> Corpus:
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolving a link would move its audio
+    table = read_table(path, lambda cells: {"path", "language"} <= set(_names(cells).values()))
+    sidecar = _sidecar(path)
+    facts = json.loads(read_text(sidecar)) if sidecar.exists() else {}
+    name = facts.get("name") or (path.parent.name if path.stem == "manifest" else path.stem)
+    clips = to_clips(table, path.parent, str(path))
+    return Corpus(name, clips, facts.get("official", False), facts.get("excluded", {}))
+
+
+def write_manifest(corpus: Corpus, path: Path) -> None:
+    """Write a CSV that `read_manifest` turns back into the same corpus."""
+    table = corpus.clips.drop("origin")
+    inside = f"{path.parent.absolute()}{os.sep}"
+    table = table.with_columns(
+        pl.col(name).str.strip_prefix(inside) for name in _FILE_COLUMNS if name in table.columns
+    )
+    if "vocals" in table.columns:
+        span = pl.element().cast(pl.List(pl.String)).list.join("-")
+        spans = pl.col("vocals").list.eval(span).list.join(" ")
+        table = table.with_columns(vocals=spans.replace("", "none"))
+    facts = {"name": corpus.name, "official": corpus.official, "excluded": corpus.excluded}
+    write_json(_sidecar(path), facts)
+    with atomic(path) as scratch:
+        table.select(c.name for c in table if c.null_count() < len(table)).write_csv(scratch)
+
+
+def _sidecar(manifest: Path) -> Path:
+    return manifest.with_suffix(".corpus.json")
+
+
+def to_clips(table: pl.DataFrame, folder: Path, where: str) -> pl.DataFrame:
+    """Check and standardise raw rows, which need `path`, `language` and `origin`.
+
+    Relative paths start at `folder`. `where` names the table in messages.
+    """
+    table = table.rename(_names(table.columns))
+    if missing := [name for name in ("path", "language") if name not in table.columns]:
+        found = ", ".join(name for name in table.columns if name != "origin") or "nothing"
+        raise UserError(
+            f"{where} has no '{missing[0]}' column (found: {found}). "
+            "Its header must name 'path' and 'language'."
+        )
+    table = table.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
+    table = table.filter(pl.any_horizontal(pl.exclude("origin").is_not_null()))
+    if table.is_empty():
+        raise UserError(f"{where} lists no clips. Add a row for each audio file.")
+    table = table.with_columns(
+        pl.col(name).cast(pl.String)
+        if name in table.columns
+        else pl.lit(None, pl.String).alias(name)
+        for name in COLUMNS
+    )
+    for name in ("path", "language"):
+        refuse(table.filter(pl.col(name).is_null()), f"No {name}", "Fill it in or delete the row.")
+
+    table = _with_splits(_with_spans(table))
+    refuse(
+        table.filter(pl.col("end") <= pl.col("start").fill_null(0)),
+        "The end is not after the start",
+        "Give both in seconds from the start of the file.",
+    )
+    table = _with_ids(table.with_columns(pl.col("path").str.replace_all("\\", "/", literal=True)))
+    if "vocals" in table.columns and table["vocals"].dtype == pl.String:
+        table = _with_vocal_spans(table)
+    files = {
+        name: pl.Series([cell and _locate(folder, cell) for cell in table[name]], dtype=pl.String)
+        for name in _FILE_COLUMNS
+        if name in table.columns
+    }
+    language = pl.col("language").replace(labels.unify(table["language"]))
+    return table.with_columns(language, **files).select(*COLUMNS, pl.exclude(COLUMNS))
+
+
+def refuse(rows: pl.DataFrame, fault: str, next_step: str, show: str | None = None) -> None:
+    """Stop if there are any `rows`, listing where they came from and their `show` cell."""
+    if len(rows):
+        where = pl.format("{}: {}", "origin", show) if show else pl.col("origin")
+        raise UserError.listing(fault, rows.select(where).to_series().to_list(), next_step)
+
+
+def _names(columns: list[str]) -> dict[str, str]:
+    """Renames that give the known columns their standard names; others keep theirs."""
+    typed = {re.sub(r"[\s-]+", "_", name.strip().lower()): name for name in reversed(columns)}
+    renames = {name: f"{name}_" for name in columns if name in _RESERVED or name[:5] == "logp_"}
+    for standard in (*COLUMNS, *_OPTIONAL_COLUMNS):
+        spellings = [standard, *_SYNONYMS.get(standard, "").split()]
+        if standard in columns:
+            renames[standard] = standard
+        elif found := next((typed[name] for name in spellings if name in typed), None):
+            renames[found] = standard
+    return renames
+
+
+def _locate(folder: Path, cell: str) -> str:
+    return os.path.join(folder, os.path.expanduser(cell.replace("\\", "/")))  # noqa: PTH111, PTH118
+
+
+def _with_spans(table: pl.DataFrame) -> pl.DataFrame:
+    """Spans come as `start` and `end`, or as a start (`offset` in NeMo) and a `duration`."""
+    typed = {name.strip().lower(): name for name in table.columns}
+    if "offset" in typed and table["start"].is_null().all():
+        table = table.with_columns(start=typed["offset"]).drop(typed["offset"])
+    table = _with_seconds(_with_seconds(table, "start"), "end")
+    if "duration" in typed and table["end"].is_null().all() and table["start"].is_not_null().any():
+        duration = _with_seconds(table, typed["duration"])[typed["duration"]]
+        table = table.with_columns(end=pl.col("start") + duration)
+    return table
+
+
+def _with_seconds(table: pl.DataFrame, name: str) -> pl.DataFrame:
+    cell = pl.col(name)
+    if table[name].str.contains(".", literal=True).any():
+        refuse(
+            table.filter(cell.str.contains(r"^[1-9]\d{0,2},\d{3}$")),
+            f"'{name}' has decimal points, so this comma may mark thousands or decimals",
+            "Write every time with a decimal point and no thousands separator.",
+            show=name,
+        )
+    seconds = cell.str.replace(",", ".").cast(pl.Float64, strict=False)
+    valid = (seconds.is_finite() & (seconds >= 0)).fill_null(False)
+    refuse(
+        table.filter(cell.is_not_null() & ~valid),
+        f"'{name}' is not a number of seconds",
+        "Write seconds such as 83.5, or leave the cell empty for the whole file.",
+        show=name,
+    )
+    return table.with_columns(seconds)
+
+
+def _with_splits(table: pl.DataFrame) -> pl.DataFrame:
+    split = pl.col("split").str.to_lowercase().str.replace_all(r"\s+", "_")
+    table = table.with_columns(split.replace(_SPLIT_SYNONYMS))
+    if table["split"].null_count() < len(table):
+        refuse(
+            table.filter(pl.col("split").is_null()),
+            "No split, though other rows have one",
+            "Give every row a split, or remove the column to have splits made.",
+        )
+    refuse(
+        table.filter(~pl.col("split").str.contains(r"^\w[\w.-]{0,99}$")).unique("split"),
+        "A split's name becomes a file name, and this cannot",
+        "Use letters, digits, '_', '.' and '-'.",
+        show="split",
+    )
+    return table
+
+
+def _with_ids(table: pl.DataFrame) -> pl.DataFrame:
+    start, end = (pl.col(name).cast(pl.String) for name in ("start", "end"))
+    span = pl.format("@{}-{}", start.fill_null("0.0"), end.fill_null("")).replace("@0.0-", "")
+    table = table.with_columns(pl.col("id").fill_null(pl.col("path") + span))
+    refuse(
+        table.filter(pl.struct("split", "id").is_duplicated()).sort("id", maintain_order=True),
+        "These clips are listed more than once in a split",
+        "Delete the repeats, or give each row its own id.",
+        show="id",
+    )
+    return table
+
+
+def _with_vocal_spans(table: pl.DataFrame) -> pl.DataFrame:
+    """Parse `1.5-4 9-12`, the JSON list `[[1.5, 4], [9, 12]]`, or `none`."""
+    cell = pl.col("vocals")
+    text = pl.when(cell.str.starts_with("[")).then(cell).otherwise(cell.str.replace_all(",", "."))
+    numbers = text.str.extract_all(r"\d+(?:\.\d+)?").cast(pl.List(pl.Float64))
+    starts, ends = numbers.list.gather_every(2), numbers.list.gather_every(2, offset=1)
+    fault = "'vocals' is not a list of spans"
+    next_step = "Write start-end pairs in seconds, such as 1.5-4 9-12, or 'none'."
+    malformed = ~cell.str.contains(r"^(?i:none|[\d\s.,;\[\]-]*)$") | (numbers.list.len() % 2 == 1)
+    refuse(table.filter(malformed), fault, next_step)
+    refuse(table.filter((ends - starts).list.min() <= 0), fault, next_step)
+    pairs = pl.concat_list(pl.element().gather_every(2), pl.element().gather_every(2, offset=1))
+    return table.with_columns(numbers.list.eval(pairs))

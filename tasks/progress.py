@@ -1,0 +1,64 @@
+"""Messages and progress bars, all on stderr."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+_LOG_INTERVAL_SECONDS = 30
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield `advance(amount)`. A terminal gets a bar with the time left; a log file gets lines."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task(description, total=total)
+    started = logged = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, logged
+        done += amount
+        now = time.monotonic()
+        if console.is_terminal:
+            bar.update(task, completed=done)
+        elif done and now - logged > _LOG_INTERVAL_SECONDS:
+            logged = now
+            seconds_left = (now - started) * (total - done) / done
+            say(f"{description}: {done / total:.0%}, {duration(seconds_left)} left")
+
+    with bar:
+        yield advance
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

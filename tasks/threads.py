@@ -1,0 +1,32 @@
+"""Work on background threads: decoding, resampling and file reads all release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+
+def num_cores() -> int:
+    """The cores that this process may use, which on a cluster are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_ahead(
+    function: Callable[[Item], Output], items: Iterable[Item], num_threads: int
+) -> Iterator[Output]:
+    """`map` on threads that stay a bounded way ahead of the consumer; order is kept."""
+    pool = ThreadPoolExecutor(num_threads)
+    pending: deque[Future[Output]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * num_threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from helpers import toy_manifest
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test reads the user's cache or writes into the checkout."""
+    monkeypatch.setenv("LIDBENCH_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """The manifest of a small corpus that tests must not change."""
+    return toy_manifest(tmp_path_factory.mktemp("toy"))

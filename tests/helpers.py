@@ -1,0 +1,55 @@
+"""Builders shared by the tests."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+SHARED_CORPORA = Path(__file__).parents[2] / "shared" / "corpora"
+needs_shared = pytest.mark.skipif(
+    not SHARED_CORPORA.is_dir(), reason="the reference corpora are not beside this checkout"
+)
+
+TOY_PITCH_HZ = {"deu": 300, "eng": 900, "fra": 2100}
+
+
+def tone(hertz, seconds, rate=16_000, seed=0):
+    """A noisy tone; each toy language is one pitch."""
+    time = np.arange(round(seconds * rate)) / rate
+    noise = np.random.default_rng(seed).normal(0, 0.02, len(time))
+    return (0.3 * np.sin(2 * np.pi * hertz * time) + noise).astype(np.float32)
+
+
+def write_audio(path, wave, rate=16_000, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, wave, rate, **options)
+    return path
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def toy_rows(folder, sizes=(("train", 8), ("dev", 2), ("test", 3)), seconds=0.5):
+    """Write a small separable corpus of unequal clips and return its manifest rows."""
+    rows = []
+    for language, hertz in TOY_PITCH_HZ.items():
+        for split, size in sizes:
+            for number in range(size):
+                path = f"{language}/{split}{number}.wav"
+                write_audio(folder / path, tone(hertz, seconds + 0.07 * number, seed=len(rows)))
+                speaker = f"{language}-{split}-{number % 4}"
+                rows.append(
+                    {"path": path, "language": language, "split": split, "speaker": speaker}
+                )
+    return rows
+
+
+def toy_manifest(folder, **options):
+    return write_rows(folder / "manifest.csv", toy_rows(folder, **options))
