@@ -22,7 +22,14 @@ FORMAT = 1
 RESULT_FILE = "result.json"
 CONFIG_FILE = "config.yaml"
 WEIGHTS_FILE = "weights.safetensors"
+ATTRIBUTION_FILE = "attribution.json"
 LOG_PROBABILITY_PREFIX = "logp_"
+
+LOGISTICS_KEYS = frozenset(
+    {"data", "speech", "out", "cache", "feed", "device", "devices"}
+    | {"launcher", "slurm", "wandb", "attribute"}
+)
+"""Config keys that say where and how a run executes, not which experiment it is."""
 
 
 class TaskFacts(TypedDict):
@@ -125,6 +132,26 @@ class Result(TypedDict):
     """By split; `dev` is stored but never ranked."""
     cost: Cost
     environment: Environment
+
+
+class Attribution(TypedDict):
+    """Which states a run relies on. Every list has one number for each of `states`."""
+
+    states: list[int]
+    splits: list[str]
+    clips: int
+    target: str
+    baseline: str
+    integrated_gradients: list[float] | None
+    """Mean signed attribution, in logits; None if the head is not differentiable."""
+    completeness_error: float | None
+    by_language: dict[str, list[float]]
+    by_domain: dict[str, list[float]]
+    weights: list[float]
+    ablation: list[float]
+    """The accuracy lost when the state is removed."""
+    probes: list[float]
+    """The accuracy of a linear probe on the state alone."""
 
 
 def score_table(

@@ -99,12 +99,8 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str) -> pl.DataFrame:
     table = table.filter(pl.any_horizontal(pl.exclude("origin").is_not_null()))
     if table.is_empty():
         raise UserError(f"{where} lists no clips. Add a row for each audio file.")
-    table = table.with_columns(
-        pl.col(name).cast(pl.String)
-        if name in table.columns
-        else pl.lit(None, pl.String).alias(name)
-        for name in COLUMNS
-    )
+    absent = {name: None for name in COLUMNS if name not in table.columns}
+    table = table.with_columns(**absent).with_columns(pl.col(COLUMNS).cast(pl.String))
     for name in ("path", "language"):
         refuse(table.filter(pl.col(name).is_null()), f"No {name}", "Fill it in or delete the row.")
 
