@@ -12,6 +12,7 @@ needs_shared = pytest.mark.skipif(
     not SHARED_CORPORA.is_dir(), reason="the reference corpora are not beside this checkout"
 )
 
+DEMO = Path(__file__).parents[1] / "tasks" / "demo"
 TOY_PITCH_HZ = {"deu": 300, "eng": 900, "fra": 2100}
 
 
@@ -53,3 +54,23 @@ def toy_rows(folder, sizes=(("train", 8), ("dev", 2), ("test", 3)), seconds=0.5)
 
 def toy_manifest(folder, **options):
     return write_rows(folder / "manifest.csv", toy_rows(folder, **options))
+
+
+def demo_waves(count):
+    """Real speech clips of unequal length."""
+    import torch
+
+    paths = sorted((DEMO / "audio").iterdir())[::17][:count]
+    return [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in paths]
+
+
+def fetch_or_skip(name):
+    """Fetch a real checkpoint, or skip the test where the Hub is out of reach."""
+    from lidbench.upstreams.registry import resolve
+    from lidbench.upstreams.sources import locate
+    from lidbench.upstreams.sources.located import UnavailableError
+
+    try:
+        return locate(resolve(name))
+    except UnavailableError as error:
+        pytest.skip(str(error))

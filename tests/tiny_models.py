@@ -1,0 +1,54 @@
+"""Checkpoints with random weights, saved as their publishers save them."""
+
+import torch
+import transformers
+
+TINY = {
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "conv_dim": [16] * 7,
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 2,
+}
+PRE_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+
+
+def randomise(model, seed=0):
+    """transformers starts norms at 1 and biases at 0, which would hide a swapped or missing one."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or "gru_rel_pos" in name:
+                parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator))
+            elif "rel_attn_embed" in name:
+                parameter.normal_(generator=generator)
+    return model.eval()
+
+
+def save_checkpoint(folder, model_type="wav2vec2", standardise=True, seed=0, **settings):
+    settings = {"num_hidden_layers": 2, **settings}
+    if model_type == "whisper":
+        settings["encoder_layers"] = settings.pop("num_hidden_layers")
+        decoder = {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+        tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+        settings |= decoder | tokens | {"vocab_size": 8, "begin_suppress_tokens": None}
+        extractor = transformers.WhisperFeatureExtractor(settings.get("num_mel_bins", 80))
+    elif model_type == "wav2vec2-bert":
+        extractor = transformers.SeamlessM4TFeatureExtractor()
+    else:
+        extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=standardise)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        randomise(transformers.AutoModel.from_config(config), seed).save_pretrained(folder)
+    extractor.save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def save_tiny(folder, model_type="wav2vec2", **settings):
+    if model_type == "whisper":
+        sizes = {"d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
+    else:
+        sizes = TINY
+    return save_checkpoint(folder, model_type, **sizes | settings)

@@ -1,0 +1,3 @@
+source: builtin:fbank
+summary: 80 log-mel energies, 20 ms Hamming window, 10 ms hop
+licence: Apache-2.0

@@ -1,0 +1,5 @@
+source: hf:facebook/hubert-base-ls960
+summary: HuBERT Base, 960 hours
+licence: Apache-2.0
+languages: English
+pretrained_on: [librispeech]

@@ -1,0 +1,5 @@
+source: hf:facebook/mms-1b
+summary: MMS 1B, 491,000 hours
+licence: CC BY-NC 4.0
+languages: over 1,000 languages
+pretrained_on: [mms-lab-u, voxpopuli, mls, commonvoice, voxlingua107, babel]

@@ -1,0 +1,5 @@
+source: hf:microsoft/wavlm-large
+summary: WavLM Large, 94,000 hours
+licence: CC BY-SA 3.0
+languages: English
+pretrained_on: [libri-light, gigaspeech, voxpopuli]

@@ -1,0 +1,5 @@
+source: hf:openai/whisper-base
+summary: Whisper base encoder, padded to 30 s as published
+licence: Apache-2.0
+languages: 99 languages
+pretrained_on: [undisclosed]

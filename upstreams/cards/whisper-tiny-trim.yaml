@@ -1,0 +1,6 @@
+source: hf:openai/whisper-tiny
+options: {trim: true}
+summary: Whisper tiny encoder at the clip's true length
+licence: Apache-2.0
+languages: 99 languages
+pretrained_on: [undisclosed]

@@ -1,0 +1,5 @@
+source: hf:facebook/wav2vec2-xls-r-300m
+summary: XLS-R 300M, 436,000 hours
+licence: Apache-2.0
+languages: 128 languages
+pretrained_on: [voxpopuli, mls, commonvoice, voxlingua107, babel]

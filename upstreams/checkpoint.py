@@ -1,0 +1,100 @@
+"""From a folder of transformers files to a module that follows the upstream contract."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from .. import UserError
+from .contract import SAMPLE_RATE
+from .fast.wav2vec2 import PackedWav2Vec2
+from .fast.whisper import PackedWhisper
+
+# LayerDrop shortens the list of states and time masking fails on short clips.
+_TRAINING_OVERRIDES = {
+    "layerdrop": 0.0,
+    "encoder_layerdrop": 0.0,
+    "apply_spec_augment": False,
+    "mask_time_prob": 0.0,
+    "mask_feature_prob": 0.0,
+}
+
+
+def build_encoder(folder: Path, name: str, trim: bool = False) -> nn.Module:
+    try:
+        with _quiet():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config.update({k: v for k, v in _TRAINING_OVERRIDES.items() if hasattr(config, k)})
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(
+                folder, trust_remote_code=False
+            )
+            model = _load_weights(folder, name, config)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Cannot load {name} from {folder}: {error}") from error
+    if (rate := getattr(extractor, "sampling_rate", None)) != SAMPLE_RATE:
+        raise UserError(f"{name} expects audio at {rate} Hz. Wrap it in a plugin that resamples.")
+    if config.model_type == "whisper":
+        return PackedWhisper(model, extractor, trim)
+    if trim:
+        raise UserError(f"Only Whisper pads its input. Remove 'trim' from the card of {name}.")
+    if PackedWav2Vec2.supports(config):
+        return PackedWav2Vec2(model, extractor.do_normalize)
+    return OwnForward(model, extractor)
+
+
+def _load_weights(folder: Path, name: str, config: Any) -> Any:
+    model_class: Any = transformers.AutoModel
+    options: dict[str, Any] = {}
+    if config.model_type == "whisper":
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        model_class, options = WhisperEncoder, {"key_mapping": {r"^(model\.)?encoder\.": ""}}
+    model, report = model_class.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError.listing(
+            f"{name} lacks weights that would be left random", missing, "Use a whole checkpoint."
+        )
+    return model.get_encoder() if config.is_encoder_decoder and not options else model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers reports a checkpoint's unused heads at length; missing weights are our error."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+class OwnForward(nn.Module):
+    """Any other transformers encoder, one clip at a time so that no padding reaches it."""
+
+    def __init__(self, model: Any, extractor: Any) -> None:
+        super().__init__()
+        self.model, self._extractor = model, extractor
+
+    def forward(self, waves: list[Tensor]) -> list[Tensor]:
+        return [self._encode(wave) for wave in waves]
+
+    def _encode(self, wave: Tensor) -> Tensor:
+        samples = wave.detach().cpu().numpy()
+        inputs = self._extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        output = self.model(**inputs.to(wave.device), output_hidden_states=True)
+        # In pre-norm models only `last_hidden_state` has passed the final norm.
+        *states, last = output.hidden_states
+        if output.last_hidden_state.shape == last.shape:
+            last = output.last_hidden_state
+        return torch.cat([state.float() for state in (*states, last)])

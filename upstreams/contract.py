@@ -1,0 +1,37 @@
+"""The facts about audio and states that every part of this package shares."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import soundfile
+import torch
+from torch import Tensor
+
+SAMPLE_RATE = 16_000
+BF16_ERROR_LIMIT = 0.06
+"""`precision=auto` keeps fp32 for a checkpoint whose bf16 states are further off than this."""
+
+
+@cache
+def probe_wave() -> Tensor:
+    """A fixed clip of real speech, credited with the demo corpus."""
+    wave, _ = soundfile.read(Path(__file__).with_name("probe.flac"), dtype="float32")
+    return torch.from_numpy(wave)
+
+
+def relative_errors(states: Tensor, reference: Tensor) -> Tensor:
+    """Each state's L2 distance from the reference, as a share of the reference's norm."""
+    distance = (states - reference).flatten(1).norm(dim=1)
+    return distance / reference.flatten(1).norm(dim=1).clamp_min(1e-12)
+
+
+def batches_within(sizes: Sequence[int], budget: int) -> list[slice]:
+    """Cut consecutive items into runs of at most `budget`; a larger item runs alone."""
+    batches, start, total = [], 0, 0
+    for position, size in enumerate(sizes):
+        if total and total + size > budget:
+            batches.append(slice(start, position))
+            start, total = position, 0
+        total += size
+    return [*batches, slice(start, len(sizes))] if total else batches

@@ -1,0 +1,97 @@
+"""`hf:ID_OR_DIR`: a transformers checkpoint, of which only the needed files are fetched."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ... import UserError
+from ..card import Card
+from .located import Located, UnavailableError, fingerprint
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_PREPROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+# By preference. Repositories also hold other frameworks' copies and gigabytes of indexes.
+_WEIGHT_FILES = {
+    "model.safetensors": [],
+    "model.safetensors.index.json": ["model-*-of-*.safetensors"],
+    "pytorch_model.bin": [],
+    "pytorch_model.bin.index.json": ["pytorch_model-*-of-*.bin"],
+}
+
+
+def locate(card: Card, target: str) -> Located:
+    for option in card.options:
+        if option != "trim":
+            raise UserError.unknown(f"option of {card.name}:", option, ["trim"])
+    folder, revision = on_disk(card, target) or _download(card, target)
+
+    def build() -> "nn.Module":
+        from ..checkpoint import build_encoder
+
+        return build_encoder(folder, card.name, **card.options)
+
+    return Located(card, fingerprint(card.options, _needed_files(folder)), build, revision)
+
+
+def on_disk(card: Card, target: str) -> tuple[Path, str | None] | None:
+    """The checkpoint's folder and Hub commit, if nothing has to be downloaded.
+
+    A cached copy is used without asking the Hub, so that a sweep never mixes two revisions.
+    """
+    folder = card.folder / Path(target).expanduser()
+    if folder.is_dir():
+        return folder, None
+    if target.startswith((".", "/", "~")) or target.count("/") > 1:
+        raise UserError(f"There is no folder {folder}. Give hf: a Hub id or a checkpoint's folder.")
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(target, "config.json", revision=card.revision)
+    except errors.HFValidationError as error:
+        raise UserError(f"'{target}' is neither a folder nor a Hub id. {error}") from error
+    if not isinstance(config, str):
+        return None
+    snapshot = Path(config).parent
+    try:
+        _needed_files(snapshot)
+    except UserError:  # an interrupted download
+        return None
+    return snapshot, snapshot.name
+
+
+def _download(card: Card, repo_id: str) -> tuple[Path, str]:
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        listed = HfApi().list_repo_files(repo_id, revision=card.revision)
+        weights = next(
+            ([name, *more] for name, more in _WEIGHT_FILES.items() if name in listed), []
+        )
+        patterns = ["config.json", *_PREPROCESSOR_FILES, *weights]
+        folder = Path(snapshot_download(repo_id, revision=card.revision, allow_patterns=patterns))
+    except Exception as error:  # the Hub client lets its HTTP library's own errors through
+        reason = str(error).strip().partition("\n")[0]
+        raise UnavailableError(
+            f"Could not fetch {repo_id} from the Hugging Face Hub ({reason}). "
+            "Check the id, the network and `hf auth login`, or use hf:FOLDER with a local copy."
+        ) from error
+    return folder, folder.name
+
+
+def _needed_files(folder: Path) -> list[Path]:
+    preprocessors = [folder / name for name in _PREPROCESSOR_FILES if (folder / name).is_file()]
+    if not preprocessors:
+        raise UserError(
+            f"{folder} has no preprocessor_config.json, which says how the model expects its "
+            "audio. Save the checkpoint's feature extractor there."
+        )
+    name = next((name for name in _WEIGHT_FILES if (folder / name).is_file()), "model.safetensors")
+    weights = [name]
+    if name.endswith(".json"):
+        weights = sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))
+    files = [folder / "config.json", preprocessors[0], *(folder / name for name in weights)]
+    if missing := [path.name for path in files if not path.is_file()]:
+        raise UserError(f"{folder} has no {missing[0]}. Save the model there with save_pretrained.")
+    return files

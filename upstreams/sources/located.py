@@ -1,0 +1,38 @@
+"""What every kind of source hands back."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from ... import UserError
+from ..card import Card
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class UnavailableError(UserError):
+    """The upstream's files could not be fetched."""
+
+
+@dataclass(frozen=True)
+class Located:
+    card: Card
+    fingerprint: str
+    """Changes with the weights, the preprocessing, the options and any plugin code."""
+    build: Callable[[], "nn.Module"]
+    revision: str | None = None
+
+
+def fingerprint(facts: Any, files: Iterable[Path] = ()) -> str:
+    """Hash JSON-like facts and the contents of files, wherever those lie."""
+    state = xxhash.xxh3_64(json.dumps(facts, sort_keys=True, default=repr).encode())
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                state.update(block)
+    return state.hexdigest()

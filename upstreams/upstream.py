@@ -1,0 +1,164 @@
+"""A loaded upstream: any module behind the same guarantees, with its shape measured."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .. import UserError
+from .contract import BF16_ERROR_LIMIT, SAMPLE_RATE, batches_within, probe_wave, relative_errors
+from .fast.encoder import PackedEncoder
+from .fast.products import Products, has_bf16
+from .seeding import seeded
+from .sources import Located
+
+PRECISIONS = ("auto", "fp32", "bf16")
+# Enough frames for efficient products; on a CPU, few enough that activations stay in cache.
+_CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 20, 320
+# For modules that state no `min_samples`: enough for the usual windows and frame stacking.
+_DEFAULT_MIN_SAMPLES = 1600
+_BATCH_MATE_TOLERANCE = 1e-4
+
+
+class Upstream(nn.Module):
+    """Takes any number of clips of any length; a clip's states depend on that clip alone."""
+
+    def __init__(self, located: Located, precision: str = "auto", device: str = "cpu") -> None:
+        super().__init__()
+        if precision not in PRECISIONS:
+            raise UserError.unknown("precision", precision, PRECISIONS)
+        self.located = located
+        # Some libraries reseed the global generators while building, and random weights must
+        # come out the same in every process.
+        with seeded(0):
+            self.module = located.build()
+            self.num_parameters = sum(parameter.numel() for parameter in self.parameters())
+            self.register_buffer("_anchor", torch.zeros(0), persistent=False)
+            self.requires_grad_(False).eval().to(device)
+            with torch.no_grad():
+                self._measure(precision)
+
+    @property
+    def name(self) -> str:
+        return self.located.card.name
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    @property
+    def batch_samples(self) -> int:
+        """How much audio goes through the module at once."""
+        return SAMPLE_RATE * (
+            _CPU_BATCH_SECONDS if self.device.type == "cpu" else _GPU_BATCH_SECONDS
+        )
+
+    def forward(self, waves: Sequence[Tensor], states: Sequence[int] | None = None) -> list[Tensor]:
+        """One fp32 `(states, frames, width)` tensor per clip, for all states or those named."""
+        waves = [self._prepare(wave) for wave in waves]
+        padded_samples = getattr(self.module, "padded_samples", 0)
+        sizes = [max(len(wave), padded_samples) for wave in waves]
+        batches = batches_within(sizes, 0 if self.one_at_a_time else self.batch_samples)
+        return [clip for batch in batches for clip in self._encode(waves[batch], states)]
+
+    def facts(self) -> dict[str, Any]:
+        """What a result records about its upstream."""
+        card = self.located.card
+        return {
+            "name": card.name,
+            "source": card.source,
+            "revision": self.located.revision,
+            "fingerprint": self.located.fingerprint,
+            "licence": card.licence,
+            "languages": card.languages,
+            "pretrained_on": card.pretrained_on,
+            "parameters": self.num_parameters,
+            "states": self.num_states,
+            "width": self.width,
+            "frames_per_second": self.frames_per_second,
+            "precision": self.precision,
+            "bf16_error": self.bf16_error,
+        }
+
+    def _prepare(self, wave: Tensor) -> Tensor:
+        wave = torch.as_tensor(wave)
+        if wave.ndim != 1 or not wave.is_floating_point():
+            raise UserError(
+                f"{self.name} got a {wave.dtype} clip of shape {tuple(wave.shape)}. "
+                "Pass a list of one-dimensional float tensors: 16 kHz mono, within -1 and 1."
+            )
+        shortfall = getattr(self.module, "min_samples", _DEFAULT_MIN_SAMPLES) - len(wave)
+        # Padding always copies, so a module that works in place cannot alter the caller's clip.
+        return functional.pad(wave.to(self.device, torch.float32), (0, max(0, shortfall)))
+
+    def _encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
+        packed = isinstance(self.module, PackedEncoder)
+        mixed = self.precision == "bf16" and not packed
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
+            if packed:
+                return self.module(waves, states)
+            clips = self.module(waves)
+        if fault := shape_fault(clips, len(waves)):
+            raise UserError(
+                f"{self.name} returned {fault}. Its forward must return a list with one "
+                "(states, frames, width) tensor for each clip."
+            )
+        return [(clip if states is None else clip[list(states)]).float() for clip in clips]
+
+    def _use(self, precision: str, keep_weights: bool = True) -> None:
+        self.precision = precision
+        if isinstance(self.module, PackedEncoder):
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            self.module.products = Products(dtype, keep_weights)
+
+    def _measure(self, precision: str) -> None:
+        wave = probe_wave()
+        self.one_at_a_time = False
+        self._use("fp32", keep_weights=False)
+        (reference,) = self([wave])
+        self.num_states, num_frames, self.width = reference.shape
+        self.frames_per_second = round(num_frames * SAMPLE_RATE / len(wave), 1)
+        self.probe = reference.cpu()
+        """The fp32 states of the fixed clip."""
+        if not isinstance(self.module, PackedEncoder):
+            _, beside = self([10 * wave.flip(0).repeat(2), wave])
+            self.one_at_a_time = beside.shape != reference.shape or bool(
+                relative_errors(beside, reference).max() > _BATCH_MATE_TOLERANCE
+            )
+
+        self.bf16_error: float | None = None
+        # Without weights there are no products worth speeding up.
+        tries_bf16 = precision == "bf16" or (precision == "auto" and has_bf16(self.device))
+        if tries_bf16 and self.num_parameters:
+            self._use("bf16")
+            self.bf16_error = self._error_on(wave, reference)
+            if self.bf16_error is None and precision == "bf16":
+                raise UserError(f"{self.name} does not work in bf16. Use precision=fp32.")
+            if self.bf16_error is not None and (
+                precision == "bf16" or self.bf16_error <= BF16_ERROR_LIMIT
+            ):
+                return
+        self._use("fp32")
+
+    def _error_on(self, wave: Tensor, reference: Tensor) -> float | None:
+        try:
+            error = relative_errors(self([wave])[0], reference).mean()
+        except (RuntimeError, TypeError):  # the module uses an operation that bf16 lacks
+            return None
+        return float(error) if error.isfinite() else None
+
+
+def shape_fault(clips: object, num_waves: int) -> str | None:
+    """How a module's output breaks the contract, if it does."""
+    if not isinstance(clips, list | tuple):
+        return f"a {type(clips).__name__}"
+    if len(clips) != num_waves:
+        return f"{len(clips)} results for {num_waves} clips"
+    for clip in clips:
+        if not isinstance(clip, Tensor):
+            return f"a list of {type(clip).__name__}"
+        if clip.ndim != 3 or 0 in clip.shape:
+            return f"a tensor of shape {tuple(clip.shape)}"
+    return None
