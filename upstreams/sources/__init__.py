@@ -1,17 +1,31 @@
 """Where an upstream's code and weights come from. Each kind of source is imported on use."""
 
 import importlib
+from types import ModuleType
 
-from ... import UserError
 from ..card import Card
 from .located import Located
 
-_MODULE_OF_SCHEME = {"hf": "hub", "builtin": "builtin"}
+MODULE_OF_SCHEME = {"hf": "hub", "builtin": "builtin", "fairseq": "fairseq", "s3prl": "s3prl"}
 
 
 def locate(card: Card) -> Located:
     """Find an upstream's files, downloading them if need be, and fingerprint them."""
     scheme, _, target = card.source.partition(":")
-    if scheme not in _MODULE_OF_SCHEME:
-        raise UserError.unknown("kind of upstream", scheme, _MODULE_OF_SCHEME)
-    return importlib.import_module(f".{_MODULE_OF_SCHEME[scheme]}", __name__).locate(card, target)
+    if scheme in MODULE_OF_SCHEME:
+        return _source(MODULE_OF_SCHEME[scheme]).locate(card, target)
+    return _source("plugin").locate(card)
+
+
+def pending_download(card: Card) -> str | None:
+    """What `locate` would download, found without the network. A plugin's own are not known."""
+    scheme, _, target = card.source.partition(":")
+    if scheme == "hf" and not _source("hub").on_disk(card, target):
+        return f"{target} from the Hugging Face Hub"
+    if scheme == "s3prl":
+        return _source("s3prl").pending_download(card, target)
+    return None
+
+
+def _source(name: str) -> ModuleType:
+    return importlib.import_module(f".{name}", __name__)

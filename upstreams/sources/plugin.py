@@ -1,0 +1,171 @@
+"""The user's own code: `file.py:Class`, `module:Class`, or what `register` was given."""
+
+import functools
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ... import UserError
+from ..card import Card
+from . import MODULE_OF_SCHEME
+from .importing import PrivatePackage, forget, load_by_name, outdated_files
+from .imports import Dependencies
+from .located import Located, fingerprint
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_imported: dict[tuple[str, Path], tuple[ModuleType, Dependencies, dict[Path, bytes]]] = {}
+
+
+def locate(card: Card) -> Located:
+    from .describe import Describer
+
+    describe = Describer()
+    if card.factory:
+        factory, code = card.factory, describe(card.factory)
+    else:
+        factory, code = import_plugin(card.source, card.folder)
+    facts = [code, describe(with_paths(card.options, card.folder, Path))]
+    dependencies = Dependencies()
+    dependencies.add(describe.modules)
+    if outdated := outdated_files(dependencies):
+        raise UserError(
+            f"{outdated[0]} was edited after Python had imported it, so {card.name} would run "
+            "the old code. Restart Python, or reload the module and register it again."
+        )
+    arguments = with_paths(card.options, card.folder)
+    return located_once_built(
+        card, [*facts, dependencies.facts()], lambda: _construct(card.name, factory, arguments)
+    )
+
+
+def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
+    """The object that `file.py:Name` or `module:Name` names, and the fingerprint of its code."""
+    home, _, attribute = spec.strip().rpartition(":")
+    is_file = home.endswith(".py")
+    if not all(
+        map(str.isidentifier, [*attribute.split("."), *([] if is_file else home.split("."))])
+    ):
+        kinds = ", ".join(f"{scheme}:" for scheme in MODULE_OF_SCHEME)
+        raise UserError(
+            f"Cannot tell what '{spec}' names. Write file.py:Class or module:Class; "
+            f"an upstream may also start with one of {kinds}"
+        )
+    if is_file and not (path := folder / Path(home).expanduser()).is_file():
+        raise UserError(f"There is no file {path}. Correct the path in '{spec}'.")
+    with blaming(f"Cannot import {spec}"):
+        module, dependencies = _current(home, folder)
+    try:
+        found = functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        if not defined:
+            raise UserError(f"{home} defines no class. Add {attribute} to it.") from None
+        raise UserError.unknown(f"class in {home}:", attribute, defined) from None
+    return found, fingerprint([attribute, dependencies.facts()])
+
+
+def _current(home: str, folder: Path) -> tuple[ModuleType, Dependencies]:
+    """Import once, and again whenever one of the files has changed."""
+    if kept := _imported.pop((home, folder), None):
+        if all(path.is_file() and path.read_bytes() == old for path, old in kept[2].items()):
+            _imported[home, folder] = kept
+            return kept[:2]
+        forget(kept[1])
+
+    def load() -> tuple[ModuleType, Dependencies]:
+        if home.endswith(".py"):
+            return PrivatePackage((folder / Path(home).expanduser()).resolve()).load()
+        return load_by_name(home, folder.absolute())
+
+    module, dependencies = load()
+    if outdated_files(dependencies):
+        forget(dependencies)
+        module, dependencies = load()
+    sources = {path: path.read_bytes() for path in dependencies.digests}
+    _imported[home, folder] = module, dependencies, sources
+    return module, dependencies
+
+
+def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> "nn.Module":
+    from torch import nn
+
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise UserError(
+            f"{name} is an instance of {type(factory).__name__}. "
+            "Name its class, or a function that builds it."
+        )
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise UserError(
+            f"Cannot build {name}: {error}. Its arguments come from 'options' in its card."
+        ) from error
+    with blaming(f"Cannot build {name}"):
+        module = factory(**options)
+    if not isinstance(module, nn.Module):
+        raise UserError(f"{name} gave a {type(module).__name__}. Make it a torch.nn.Module.")
+    return module
+
+
+def located_once_built(card: Card, facts: Any, construct: Callable[[], "nn.Module"]) -> Located:
+    """Build now, to fingerprint the weights, and hand that module to the first who asks."""
+    from ..seeding import seeded
+    from .describe import weights_digest
+
+    with seeded(0):
+        unclaimed = [construct()]
+    digest = fingerprint([facts, weights_digest(unclaimed[0])])
+    return Located(card, digest, lambda: unclaimed.pop() if unclaimed else construct())
+
+
+def with_paths(value: Any, folder: Path, kind: Callable[[Path], Any] = str) -> Any:
+    """Make the options that name a file or folder absolute, and of the given `kind`."""
+    if isinstance(value, dict):
+        return {key: with_paths(item, folder, kind) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_paths(item, folder, kind) for item in value]
+    # A plain word such as `data` stays a word, whatever lies beside the card.
+    if isinstance(value, str) and re.search(r"[\w.]/|/\w|\w\.\w", value):
+        with suppress(OSError, RuntimeError):  # too long for a path, or nobody's home
+            if (path := folder / Path(value).expanduser()).exists():
+                return kind(path.absolute())
+    return value
+
+
+@contextmanager
+def blaming(action: str) -> Iterator[None]:
+    """Report whatever foreign code raises, or its call to exit, as the user's to fix."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        missing = isinstance(error, ModuleNotFoundError)
+        step = "Install it, or correct the name." if missing else "Fix that and try again."
+        raise UserError(f"{action}: {explain(error)}. {step}") from error
+
+
+def explain(error: BaseException) -> str:
+    """The fault, with the deepest line that is the user's own, or failing that a library's."""
+    fault = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
+    if isinstance(error, SyntaxError):
+        return f"{error.filename} line {error.lineno}: {type(error).__name__}: {error.msg}"
+    elsewhere = ("<frozen", str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent))
+    frames = traceback.extract_tb(error.__traceback__)
+    installed = [frame for frame in frames if "-packages" in frame.filename]
+    own = [f for f in frames if f not in installed and not f.filename.startswith(elsewhere)]
+    libraries = [f for f in installed if not f.filename.startswith(elsewhere[1])]
+    if blamed := own or libraries:
+        return f"{blamed[-1].filename} line {blamed[-1].lineno}: {fault}"
+    return fault
