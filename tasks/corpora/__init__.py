@@ -1,21 +1,58 @@
 """Corpora in their publishers' layouts, read into the form of a manifest."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ... import UserError
-from ..manifest import Corpus, read_manifest
+from ..manifest import Corpus
+from . import layouts, output
+from .layouts import CORPORA
+from .output import shared_files
 
-_MANIFESTS = tuple(f"manifest.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet"))
+FETCHABLE = {"fleurs-10min": 10, "fleurs-1h": 60}
+"""What `fetch` offers, with the training minutes of each language."""
+
+VOCAL_THRESHOLD = 0.5
+"""The singing probability from which a window of Slingua's event metadata counts as vocals."""
+
+__all__ = ["CORPORA", "FETCHABLE", "VOCAL_THRESHOLD", "fetch", "open_corpus", "prepare"]
 
 
-def open_corpus(source: str) -> Corpus:
-    """Read what `data=` names."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return read_manifest(path)
-    if not path.is_dir():
-        raise UserError(f"There is no file or folder {source}. Check the path.")
-    found = [path / name for name in _MANIFESTS if (path / name).is_file()]
-    if len(found) != 1:
-        raise UserError(f"{source} does not hold exactly one manifest. Name the file to use.")
-    return read_manifest(found[0])
+def open_corpus(source: str, vocal_threshold: float = VOCAL_THRESHOLD) -> Corpus:
+    """Read a manifest, a folder in any supported layout, or `hf:org/name[:config,...]`."""
+    return layouts.read(layouts.recognise(source), source, shared_files(), vocal_threshold)
+
+
+def prepare(
+    corpus: str,
+    source: str,
+    out: Path,
+    download: bool = False,
+    vocal_threshold: float = VOCAL_THRESHOLD,
+) -> Path:
+    """Write the manifest of `source`, a corpus in one of the `CORPORA` layouts, and return it."""
+    name = layouts.named(corpus, source)
+    if name != "slingua" and (download or vocal_threshold != VOCAL_THRESHOLD):
+        raise UserError(
+            f"Downloading and the vocal threshold apply to slingua alone, not to {name}. "
+            "Leave these options out."
+        )
+    out = output.claim(out, layouts.local_path(source))
+    files = out / output.FILES_FOLDER
+    if download:
+        from .slingua_download import download_missing
+
+        download_missing(layouts.existing_path(source), files)
+    return output.publish(layouts.read(name, source, files, vocal_threshold), out)
+
+
+def fetch(name: str, languages: Sequence[str] = (), out: Path | None = None) -> Path:
+    """Download one of the `FETCHABLE` subsets of FLEURS and return its manifest."""
+    from . import fleurs_fetch
+
+    if name not in FETCHABLE:
+        raise UserError.unknown("corpus to fetch", name, FETCHABLE)
+    configs = fleurs_fetch.configs_of(languages)
+    folder = output.claim(out or shared_files().parent / fleurs_fetch.folder_name(name, configs))
+    files = folder / output.FILES_FOLDER if out else shared_files()
+    return output.publish(fleurs_fetch.fetch(configs, FETCHABLE[name], files), folder)

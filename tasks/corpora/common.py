@@ -1,0 +1,133 @@
+"""What the readers share: listing folders, reading line lists, naming splits."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import soundfile
+
+from ... import UserError
+from .. import audio
+from ..files import read_text
+from ..manifest import Corpus, to_clips
+
+Row = dict[str, Any]
+
+_ROLE_WORDS = {
+    "train": {"train", "training"},
+    "dev": {"dev", "devel", "development", "val", "valid", "validation"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+
+
+def assemble(
+    name: str,
+    rows: list[Row] | pl.DataFrame,
+    source: Path | str,
+    official: bool = False,
+    excluded: Mapping[str, int] | None = None,
+) -> Corpus:
+    """Check a reader's rows, whose paths are absolute, like those of any manifest."""
+    excluded = {reason: count for reason, count in (excluded or {}).items() if count}
+    if not len(rows):
+        counts = "".join(f"; {reason}: {count:,}" for reason, count in excluded.items())
+        raise UserError(f"{source} has no usable clips{counts}. Check that it is complete.")
+    table = pl.DataFrame(rows, infer_schema_length=None) if isinstance(rows, list) else rows
+    table = table.with_columns(pl.col(pl.Null).cast(pl.String))
+    return Corpus(name.lower(), to_clips(table, Path(), str(source)), official, excluded)
+
+
+def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+    """What a folder holds, without the hidden files that archivers and file systems add."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found"):
+                yield entry
+
+
+def subfolders(folder: Path, depth: int = 1) -> list[Path]:
+    """The folders exactly `depth` levels down."""
+    if depth == 0:
+        return [folder]
+    children = sorted(entry.path for entry in _entries(folder) if entry.is_dir())
+    return [found for child in children for found in subfolders(Path(child), depth - 1)]
+
+
+def folders_holding(root: Path, names: Iterable[str], max_depth: int) -> list[Path]:
+    """The shallowest folders, from `root` down, that have a file with one of these names."""
+    for depth in range(max_depth + 1):
+        candidates = subfolders(root, depth)
+        if found := [f for f in candidates if any((f / name).is_file() for name in names)]:
+            return found
+    return []
+
+
+def files_under(
+    folder: Path | str, suffixes: frozenset[str] = audio.SUFFIXES, above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Audio files at any depth, in no fixed order. Links are followed, except in circles."""
+    real = os.path.realpath(folder)
+    if real in above or not Path(real).is_dir():
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from files_under(entry.path, suffixes, (*above, real))
+        elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
+            yield entry.path
+
+
+def numbered_lines(path: Path, root: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is neither blank nor a comment, after its place for messages."""
+    name = path.relative_to(root)
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        line = line.lstrip("\ufeff")  # lists joined end to end keep their byte-order marks
+        if line.strip() and not line.lstrip().startswith("# "):
+            yield f"{name} line {number}", line
+
+
+def file_stamp(path: Path) -> list[Any]:
+    """Changes when the file does; for the keys of what is derived from it."""
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def length_seconds(path: str) -> float:
+    """From the header where libsndfile can read one."""
+    try:
+        with soundfile.SoundFile(path) as file:
+            return file.frames / file.samplerate
+    except soundfile.LibsndfileError:
+        return audio.inspect(path).num_samples / audio.SAMPLE_RATE
+
+
+def role(name: str) -> str | None:
+    """`train`, `dev` or `test`, if a word of a file's or folder's name says so."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return next((role for word in words for role in _ROLE_WORDS if word in _ROLE_WORDS[role]), None)
+
+
+def split_names(names: Iterable[str], source: Path | str) -> dict[str, str | None]:
+    """The split that each part of a corpus stands for, from names such as `train_10min`.
+
+    None means that splits are still to be made. Further training sets beside `train`, which are
+    mostly its subsets or perturbed copies, are absent from the result.
+    """
+    roles = {name: role(name) for name in sorted(names)}
+    if not any(roles.values()) or list(roles.values()) == ["train"]:
+        return dict.fromkeys(roles)
+    splits: dict[str, str | None] = {name: re.sub(r"[^\w.-]+", "_", name) for name in roles}
+    for wanted in ("train", "dev"):
+        parts = [name for name in roles if roles[name] == wanted]
+        chosen = [name for name in parts if name.lower() in _ROLE_WORDS[wanted]] or parts
+        if wanted == "train":
+            if len(chosen) > 1:
+                raise UserError(
+                    f"{source} has several training sets: {', '.join(chosen)}. "
+                    "Call the one to use 'train', or merge them under that name."
+                )
+            splits = {name: split for name, split in splits.items() if name not in parts}
+        splits.update(dict.fromkeys(chosen, wanted))
+    return splits

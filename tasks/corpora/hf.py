@@ -1,0 +1,89 @@
+"""Hugging Face datasets: on the Hub, as Parquet files, or saved to disk."""
+
+from pathlib import Path
+
+import polars as pl
+
+from ... import UserError
+from .. import labels
+from ..manifest import Corpus
+from . import fleurs, hf_rows, ml_superb2
+from .common import assemble, split_names
+from .hf_rows import AUDIO, CONFIG, ORIGIN, PART
+
+LAYOUT = "Parquet files with an audio column, or what `save_to_disk` writes"
+_LANGUAGE_COLUMNS = ("language", "lang", "language_code", "locale", "language_id", "lang_id")
+_TEXT_COLUMNS = ("text", "raw_transcription", "sentence", "transcription", "transcript")
+# A dataset's audio is already cut, so its times refer to some other recording. These columns, and
+# others that would mean something else in a manifest, are kept with a trailing underscore.
+_CLASHING = {"path", "origin", "lyrics", "words", "vocals", "track", "offset", "stop"} | {
+    f"{edge}{unit}" for edge in ("start", "end") for unit in ("", "_time", "_seconds")
+}
+
+fits = hf_rows.is_local_dataset
+
+
+def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
+    rows = hf_rows.read_rows(source, configs, files)
+    if ml_superb2.has_its_rows(rows):
+        return ml_superb2.from_rows(rows, source)
+    name = _name(source)
+    rows = rows.rename({c: f"{c}_" for c in rows.columns if c.lower() in _CLASHING})
+    rows = _with_ids(_with_language(rows, name, source))
+    if text := _first_column(rows, _TEXT_COLUMNS):
+        rows = rows.rename({text: "text"})
+
+    splits = split_names(rows[PART].unique(), source)
+    in_use = rows.filter(pl.col(PART).is_in(list(splits)))
+    if name == "commonvoice":  # its other "splits" are unchecked, rejected or repeated clips
+        in_use = in_use.remove(pl.col(PART).is_in(["other", "invalidated", "validated"]))
+    has_splits = any(splits.values())
+    if has_splits:
+        in_use = in_use.with_columns(split=pl.col(PART).replace(splits))
+    with_audio = in_use.drop_nulls(AUDIO)
+    labelled = with_audio.filter(pl.col("language").str.strip_chars() != "")
+    excluded = {
+        "rows of splits that are not used": len(rows) - len(in_use),
+        "rows with no audio": len(in_use) - len(with_audio),
+        "rows with no language": len(with_audio) - len(labelled),
+    }
+    table = labelled.rename({AUDIO: "path", ORIGIN: "origin"}).drop(CONFIG, PART)
+    official = has_splits and (isinstance(source, str) or name in ("fleurs", "commonvoice"))
+    return assemble(name, table, source, official, excluded)
+
+
+def _name(source: Path | str) -> str:
+    name = Path(source).name.lower().removesuffix(".parquet")
+    return "commonvoice" if name.startswith("common_voice") else name
+
+
+def _first_column(rows: pl.DataFrame, names: tuple[str, ...]) -> str | None:
+    columns = {column.lower(): column for column in sorted(rows.columns)}
+    return next((columns[name] for name in names if name in columns), None)
+
+
+def _with_language(rows: pl.DataFrame, name: str, source: Path | str) -> pl.DataFrame:
+    """From a language column, else the config's name, else a `label` column."""
+    configs = rows[CONFIG].unique().to_list()
+    if name == "fleurs" and all(config in fleurs.CONFIGS for config in configs):
+        codes = {config: fleurs.language_of(config) for config in configs}
+        return rows.with_columns(language=pl.col(CONFIG).replace(codes))
+    column = _first_column(rows, _LANGUAGE_COLUMNS)
+    if column is None and all(config and labels.standard(config) for config in configs):
+        return rows.with_columns(language=CONFIG)
+    if column := column or _first_column(rows, ("label",)):
+        return rows.rename({column: "language"})
+    found = ", ".join(c for c in rows.columns if not c.startswith("__")) or "only audio"
+    raise UserError(
+        f"{source} has no language column (found: {found}). Add one named 'language', "
+        "or name configs that are languages: hf:org/name:de,fr."
+    )
+
+
+def _with_ids(rows: pl.DataFrame) -> pl.DataFrame:
+    """Row numbers stand in where the dataset's ids are missing or, as in FLEURS, repeat."""
+    has_ids = "id" in rows.columns and not rows["id"].has_nulls()
+    if has_ids and rows["id"].is_unique().all():
+        return rows
+    place = pl.col(ORIGIN).str.replace(" row ", "/")
+    return rows.rename({"id": "id_"}, strict=False).with_columns(id=place)

@@ -1,0 +1,79 @@
+"""JamendoLyrics: whole songs with their lyrics and word timings."""
+
+import csv
+import io
+import unicodedata
+from pathlib import Path
+
+from ... import UserError
+from ..files import read_text
+from ..manifest import Corpus
+from ..tables import read_table
+from .common import Row, assemble, files_under
+from .output import write_once
+
+LAYOUT = "JamendoLyrics.csv, mp3/, lyrics/ and annotations/words/"
+_INDEX = "JamendoLyrics.csv"
+_ANNOTATION_SUFFIXES = frozenset({".txt", ".csv"})
+_COLUMNS = {"language": "language", "artist": "speaker", "title": "title", "genre": "genre"}
+
+
+def fits(folder: Path) -> bool:
+    return (folder / _INDEX).is_file()
+
+
+def read(folder: Path, files: Path) -> Corpus:
+    songs = _read_rows(folder / _INDEX, ("filepath", "language", "artist"))
+    paths = [
+        *files_under(folder / "mp3"),
+        *files_under(folder / "lyrics", _ANNOTATION_SUFFIXES),
+        *files_under(folder / "annotations" / "words", _ANNOTATION_SUFFIXES),
+    ]
+    on_disk = {_composed(Path(path).name): path for path in paths}
+    rows = []
+    for song in songs:
+        name = _composed(song["filepath"])
+        if name not in on_disk:
+            continue
+        stem = Path(name).stem
+        words, timings = on_disk.get(f"{stem}.words.txt"), on_disk.get(f"{stem}.csv")
+        rows.append(
+            {"id": stem, "path": on_disk[name], "origin": song["origin"]}
+            | {ours: song.get(theirs) for theirs, ours in _COLUMNS.items()}
+            | {"licence": song.get("licensetype"), "lyrics": on_disk.get(f"{stem}.txt")}
+            | {"words": words and timings and _word_table(Path(words), Path(timings), files)}
+        )
+    excluded = {"songs whose audio is not on disk": len(songs) - len(rows)}
+    return assemble("jamendolyrics", rows, folder, excluded=excluded)
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accented letter in a file name as two characters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _read_rows(path: Path, required: tuple[str, ...]) -> list[Row]:
+    table = read_table(path, lambda cells: set(required) <= {cell.lower() for cell in cells})
+    table = table.rename(str.lower)
+    if missing := [name for name in required if name not in table.columns]:
+        raise UserError(f"{path} has no '{missing[0]}' column. Restore JamendoLyrics' own file.")
+    return table.to_dicts()
+
+
+def _word_table(words_path: Path, timings_path: Path, files: Path) -> str:
+    """Join the words with their timings, which the corpus keeps in two files, row for row."""
+    words = [word for line in read_text(words_path).split("\n") if (word := line.strip())]
+    timings = _read_rows(timings_path, ("word_start", "word_end"))
+    if len(words) != len(timings):
+        raise UserError(
+            f"{words_path} has {len(words)} words but {timings_path} has {len(timings)} timings. "
+            "Restore both from the same release."
+        )
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(["word", "start", "end"])
+    writer.writerows(
+        [word, timing["word_start"], timing["word_end"]]
+        for word, timing in zip(words, timings, strict=True)
+    )
+    return str(write_once(files / "words", table.getvalue().encode(), ".csv"))

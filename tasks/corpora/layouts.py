@@ -1,0 +1,142 @@
+"""Which reader a source needs. Each has `fits(path)` and `read(path, files)`.
+
+`files` is the folder for whatever a reader must write out; the source itself is only read.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from ... import UserError
+from ..manifest import Corpus, read_manifest
+
+_MODULES = {
+    "slingua": "slingua",
+    "voxlingua107": "voxlingua",
+    "ml-superb": "ml_superb",
+    "ml-superb2": "ml_superb2",
+    "fleurs": "fleurs",
+    "commonvoice": "commonvoice",
+    "jamendolyrics": "jamendolyrics",
+    "kaldi": "kaldi",
+    "lhotse": "lhotse",
+    "folders": "folders",
+    "hf": "hf",
+}
+CORPORA = tuple(_MODULES)
+MANIFEST_NAMES = tuple(f"manifest.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet"))
+_HF_PREFIX = "hf:"
+_FILE_LAYOUTS = ("lhotse", "hf")
+# ML-SUPERB 2 is a Hugging Face dataset, told from others by its rows. Many corpora are also a
+# folder per language, so that layout is tried last.
+_DISTINCT_LAYOUTS = tuple(name for name in CORPORA if name not in ("ml-superb2", "folders"))
+
+
+def recognise(source: str) -> str:
+    """One of `CORPORA`, or `manifest`."""
+    if source.startswith(_HF_PREFIX):
+        return "hf"
+    path = existing_path(source)
+    if path.is_file():
+        return next((name for name in _FILE_LAYOUTS if _fits(name, path)), "manifest")
+    if _manifests(path):
+        return "manifest"
+    fitting = [name for name in _DISTINCT_LAYOUTS if _fits(name, path)]
+    if len(fitting) > 1:
+        raise UserError(
+            f"{source} fits several layouts: {', '.join(fitting)}. Choose one with "
+            f"`lidbench data prepare {fitting[0]} SOURCE --out DIR` and use that folder."
+        )
+    if not fitting and not _fits("folders", path):
+        raise UserError(
+            f"{source} holds no manifest.csv, and its files are in no known layout "
+            f"({', '.join(CORPORA)}). Name the corpus's top folder, with its archives unpacked, "
+            "or sort the audio into a folder for each language."
+        )
+    return fitting[0] if fitting else "folders"
+
+
+def named(corpus: str, source: str) -> str:
+    """The layout that a user calls `corpus`, once `source` is known to be in it."""
+    spellings = {name.replace("-", ""): name for name in CORPORA}
+    name = spellings.get(corpus.lower().replace("-", "").replace("_", ""))
+    if name is None:
+        raise UserError.unknown("corpus", corpus, CORPORA)
+    if source.startswith(_HF_PREFIX):
+        if name not in ("hf", "ml-superb2"):
+            raise UserError(
+                f"The {name} reader takes a folder, not {source}. Use `lidbench data prepare hf`."
+            )
+    elif not _fits(name, existing_path(source)):
+        raise UserError(
+            f"{source} is not in the {name} layout, which has {_reader(name).LAYOUT}. "
+            "Name the folder that holds these."
+        )
+    return name
+
+
+def read(name: str, source: str, files: Path, vocal_threshold: float) -> Corpus:
+    if name in ("hf", "ml-superb2"):
+        location, configs = _location(source)
+        return _reader(name).read(local_path(source) or location, configs, files)
+    path = existing_path(source)
+    if name == "manifest":
+        return read_manifest(path if path.is_file() else _only_manifest(path))
+    options = {"vocal_threshold": vocal_threshold} if name == "slingua" else {}
+    with _file_faults_named():
+        return _reader(name).read(path, files, **options)
+
+
+def local_path(source: str) -> Path | None:
+    """The file or folder that `source` names, if there is one."""
+    location = _location(source)[0]
+    path = Path(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111 - links stay
+    return path if location and path.exists() else None
+
+
+def existing_path(source: str) -> Path:
+    if path := local_path(source):
+        return path
+    raise UserError(
+        f"There is no file or folder '{source}'. Check the path; a dataset on the Hugging Face "
+        "Hub is written hf:org/name."
+    )
+
+
+def _location(source: str) -> tuple[str, list[str]]:
+    if not source.startswith(_HF_PREFIX):
+        return source, []
+    location, _, configs = source.removeprefix(_HF_PREFIX).partition(":")
+    return location, sorted({config.strip() for config in configs.split(",")} - {""})
+
+
+def _reader(name: str) -> ModuleType:
+    return import_module(f".{_MODULES[name]}", __package__)
+
+
+def _fits(name: str, path: Path) -> bool:
+    takes_files = name in (*_FILE_LAYOUTS, "ml-superb2")
+    with _file_faults_named():
+        return (takes_files or path.is_dir()) and _reader(name).fits(path)
+
+
+def _manifests(folder: Path) -> list[str]:
+    return [name for name in MANIFEST_NAMES if (folder / name).is_file()]
+
+
+def _only_manifest(folder: Path) -> Path:
+    names = _manifests(folder)
+    if len(names) > 1:
+        raise UserError(f"{folder} holds {' and '.join(names)}. Name the file to use.")
+    return folder / names[0]
+
+
+@contextmanager
+def _file_faults_named() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Cannot use {error.filename}: check its permissions.") from error

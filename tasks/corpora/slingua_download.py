@@ -1,0 +1,115 @@
+"""Download the Slingua videos that are not on disk yet, as 16 kHz audio."""
+
+import json
+import logging
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from ... import UserError
+from .. import audio
+from ..files import atomic, read_text, write_json
+from ..progress import progress, say
+from ..threads import map_ahead
+from . import slingua
+
+VIDEO_URL = "https://www.youtube.com/watch?v={}"
+_PEAK = 10 ** (-5 / 20)  # the publisher normalises to -5 dBFS
+_NUM_THREADS = 4
+_BLOCK_SAMPLES = 600 * audio.SAMPLE_RATE
+# So many new failures in a row mean that the connection is at fault, not the videos.
+_MAX_FAILURES_IN_A_ROW = 50
+
+
+def download_missing(source: Path, files: Path) -> None:
+    """Finished videos are kept, so a second call continues, and retries those that failed."""
+    if find_spec("yt_dlp") is None:
+        raise UserError('Downloading Slingua needs yt-dlp. Run: pip install ".[download]"')
+    targets = _missing_videos(source, files)
+    log = slingua.download_folder(files) / "failures.json"
+    earlier = json.loads(read_text(log)) if log.exists() else {}
+    failures = {video: reason for video, reason in earlier.items() if video in targets}
+    videos = sorted(targets, key=lambda video: video in earlier)
+    in_a_row = 0
+    try:
+        with progress("Downloading Slingua", len(videos)) as advance:
+            reasons = map_ahead(lambda v: _download(v, targets[v]), videos, _NUM_THREADS)
+            for video, reason in zip(videos, reasons, strict=True):
+                advance(1)
+                failures.pop(video, None)
+                if reason:
+                    failures[video] = reason
+                in_a_row = in_a_row + 1 if reason and video not in earlier else 0
+                if in_a_row == _MAX_FAILURES_IN_A_ROW:
+                    raise UserError(
+                        f"{in_a_row} videos in a row failed, the last with: {reason}\n"
+                        "Check the connection, update yt-dlp and repeat the command to continue."
+                    )
+    finally:
+        write_json(log, failures)
+    say(f"Downloaded {len(videos) - len(failures):,} of {len(videos):,} missing videos.")
+    if failures:
+        say(f"The reasons for the rest are in {log}.")
+
+
+def _missing_videos(source: Path, files: Path) -> dict[str, Path]:
+    """Where each is to go. Evaluation videos with no labelled segment are not needed."""
+    lists, on_disk = slingua.read_lists(source), slingua.audio_on_disk(source, files)
+    return {
+        entry.video: slingua.download_folder(files) / split / f"{entry.whole_name}.wav"
+        for split, entries in (("eval", lists.segments), ("train", lists.train))
+        for entry in entries
+        if entry.whole_name not in on_disk and entry.name not in on_disk
+    }
+
+
+def _download(video: str, target: Path) -> str | None:
+    """Write `target`, or return why not."""
+    from yt_dlp import YoutubeDL
+    from yt_dlp.utils import DownloadError
+
+    # An interrupted transfer stays in this hidden folder, where yt-dlp continues it.
+    unfinished = target.with_name(f".{video}")
+    silent = logging.Logger("yt-dlp")
+    silent.addHandler(logging.NullHandler())
+    options: Any = {
+        "format": "bestaudio/best",
+        "paths": {"home": str(unfinished)},
+        "outtmpl": "original.%(ext)s",
+        "noplaylist": True,
+        "fixup": "never",
+        "retries": 3,
+        "logger": silent,
+        "color": "no_color",
+    }
+    reason = None
+    try:
+        with YoutubeDL(options) as downloader:
+            info = downloader.extract_info(VIDEO_URL.format(video))
+            _convert(downloader.prepare_filename(info), target)
+    except DownloadError as error:
+        return str(error).removeprefix("ERROR: ")
+    except audio.AudioError as error:
+        reason = error.fault
+    shutil.rmtree(unfinished, ignore_errors=True)
+    return reason
+
+
+def _convert(original: str, target: Path) -> None:
+    # In blocks, since some videos last hours and would fill memory at their own sample rate.
+    num_samples = audio.inspect(original).num_samples
+    blocks = [
+        audio.read(original, start, min(start + _BLOCK_SAMPLES, num_samples))
+        for start in range(0, num_samples, _BLOCK_SAMPLES)
+    ]
+    peak = max(float(np.abs(block).max()) for block in blocks)
+    with (
+        atomic(target) as scratch,
+        soundfile.SoundFile(scratch, "w", audio.SAMPLE_RATE, 1, "PCM_16", format="WAV") as file,
+    ):
+        for block in blocks:
+            file.write(block * (_PEAK / peak) if peak else block)
