@@ -19,7 +19,7 @@ PRECISIONS = ("auto", "fp32", "bf16")
 _CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 20, 320
 # For modules that state no `min_samples`: enough for the usual windows and frame stacking.
 _DEFAULT_MIN_SAMPLES = 1600
-_BATCH_MATE_TOLERANCE = 1e-4
+BATCH_MATE_TOLERANCE = 1e-4
 
 
 class Upstream(nn.Module):
@@ -89,7 +89,7 @@ class Upstream(nn.Module):
                 f"{self.name} got a {wave.dtype} clip of shape {tuple(wave.shape)}. "
                 "Pass a list of one-dimensional float tensors: 16 kHz mono, within -1 and 1."
             )
-        shortfall = getattr(self.module, "min_samples", _DEFAULT_MIN_SAMPLES) - len(wave)
+        shortfall = min_samples(self.module) - len(wave)
         # Padding always copies, so a module that works in place cannot alter the caller's clip.
         return functional.pad(wave.to(self.device, torch.float32), (0, max(0, shortfall)))
 
@@ -123,10 +123,7 @@ class Upstream(nn.Module):
         self.probe = reference.cpu()
         """The fp32 states of the fixed clip."""
         if not isinstance(self.module, PackedEncoder):
-            _, beside = self([10 * wave.flip(0).repeat(2), wave])
-            self.one_at_a_time = beside.shape != reference.shape or bool(
-                relative_errors(beside, reference).max() > _BATCH_MATE_TOLERANCE
-            )
+            self.one_at_a_time = self._depends_on_batch(wave, reference)
 
         self.bf16_error: float | None = None
         # Without weights there are no products worth speeding up.
@@ -142,12 +139,25 @@ class Upstream(nn.Module):
                 return
         self._use("fp32")
 
+    def _depends_on_batch(self, wave: Tensor, reference: Tensor) -> bool:
+        try:
+            _, beside, _ = self([10 * wave.flip(0).repeat(2), wave, wave[: len(wave) // 4]])
+        except (RuntimeError, ValueError):  # the module cannot take clips of unequal length
+            return True
+        return beside.shape != reference.shape or bool(
+            relative_errors(beside, reference).max() > BATCH_MATE_TOLERANCE
+        )
+
     def _error_on(self, wave: Tensor, reference: Tensor) -> float | None:
         try:
             error = relative_errors(self([wave])[0], reference).mean()
         except (RuntimeError, TypeError):  # the module uses an operation that bf16 lacks
             return None
         return float(error) if error.isfinite() else None
+
+
+def min_samples(module: nn.Module) -> int:
+    return getattr(module, "min_samples", _DEFAULT_MIN_SAMPLES)
 
 
 def shape_fault(clips: object, num_waves: int) -> str | None:
