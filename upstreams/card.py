@@ -1,5 +1,7 @@
 """A card describes an upstream as data: where it comes from and what it was trained on."""
 
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -28,15 +30,34 @@ class Card:
     factory: Callable[..., Any] | None = None
     """What `register` was given in place of a source."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A factory is unpickled by importing it, perhaps from a script's folder that a job lacks.
+        paths = [str(Path(entry).absolute()) for entry in sys.path] if self.factory else []
+        return _blank_card, (paths,), vars(self)
+
+
+def _blank_card(import_paths: list[str]) -> Card:
+    sys.path.extend(entry for entry in import_paths if entry not in sys.path)
+    return object.__new__(Card)
+
 
 CARD_KEYS = [key.name for key in fields(Card) if key.name not in ("folder", "factory")]
+
+
+class _OptionsLoader(yaml.SafeLoader):
+    """Also reads `1e-5` as the number that it is everywhere but in YAML 1.1."""
+
+
+_OptionsLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def read_card(path: Path) -> Card:
     try:
         text = path.read_text(encoding="utf-8-sig")
         # The base loader keeps `no` (Norwegian) and all-digit revisions as the text they are.
-        facts, typed = yaml.load(text, yaml.BaseLoader), yaml.safe_load(text)
+        facts, typed = yaml.load(text, yaml.BaseLoader), yaml.load(text, _OptionsLoader)
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the card {path}: {error}") from error
     if not isinstance(facts, dict):
@@ -59,4 +80,7 @@ def read_card(path: Path) -> Card:
         card["languages"] = ", ".join(card["languages"])
     if isinstance(card.get("pretrained_on"), str):
         card["pretrained_on"] = [name.strip() for name in card["pretrained_on"].split(",")]
+    for key in card.keys() - {"options", "pretrained_on"}:
+        if not isinstance(card[key], str):
+            raise UserError(f"'{key}' in {path} must be one piece of text. Put it in quotes.")
     return Card(**card, folder=path.absolute().parent)

@@ -1,12 +1,25 @@
 """From a name to a card. Nothing is imported or downloaded here."""
 
+import glob
+import os
+import re
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
 from .. import UserError
-from .card import Card, read_card
+from .card import CARD_KEYS, Card, read_card
+from .sources.imports import find_child, find_top_level
+
+ENTRY_POINT_GROUP = "lidbench.upstreams"
+_CARD_SUFFIXES = (".yaml", ".yml")
+_FILE_SUFFIXES = (*_CARD_SUFFIXES, ".py", ".pt", ".pth", ".ckpt", ".bin")
+_AROUND_PATH = re.compile(r"(hf:|fairseq:|s3prl:\w+:|)(.*?)((?<=\.py):[\w.]+|)\Z", re.DOTALL)
 
 _registered: dict[str, Card] = {}
 
@@ -18,40 +31,168 @@ def register(name: str, source: str | Callable[..., Any], **facts: Any) -> None:
     """
     if name in _packaged():
         raise UserError(f"'{name}' is a packaged upstream. Register yours under another name.")
+    facts = {key.replace("license", "licence"): value for key, value in facts.items()}
+    for key in facts.keys() - CARD_KEYS:
+        raise UserError.unknown(f"key of {name}:", key, CARD_KEYS)
     if isinstance(source, str):
         _registered[name] = Card(name, source, **facts)
     else:
+        from .sources.plugin import note_imports
+
         _registered[name] = Card(name, f"python:{name}", factory=source, **facts)
+        note_imports(source)
 
 
 def cards() -> dict[str, Card]:
-    return _packaged() | _registered
+    """Every upstream that has a name. An installed card that cannot be read says so."""
+    installed = {}
+    for name, entry in _entry_points().items():
+        try:
+            installed[name] = _installed_card(name, entry)
+        except UserError as error:
+            installed[name] = Card(name, entry.value, summary=f"Broken: {error}")
+    return _packaged() | installed | _registered
 
 
 def resolve(name: str) -> Card:
-    known = cards()
-    by_lower_case = {known_name.lower(): card for known_name, card in known.items()}
-    if card := known.get(name) or by_lower_case.get(name.lower()):
+    if card := _registered.get(name) or _packaged().get(name):
         return card
-    if name.lower().endswith((".yaml", ".yml")):
+    source, label = _split_label(name)
+    if label:
+        return replace(resolve(source), name=label)
+    entries = _entry_points()
+    if name in entries:
+        return _installed_card(name, entries[name])
+    known = [*_packaged(), *entries, *_registered]
+    if same := [known_name for known_name in known if known_name.lower() == name.lower()]:
+        return resolve(same[-1])
+    if name.lower().endswith(_CARD_SUFFIXES) and not name.startswith("s3prl:"):
         return read_card(Path(name).expanduser())
     if ":" in name:
         return Card(_short_name(name), name)
+    if name.endswith(".py"):
+        raise UserError(f"Name the class as well: {name}:Class.")
+    if name.lower().endswith(_FILE_SUFFIXES):
+        raise UserError(f"Unknown upstream '{name}'. For a checkpoint, write fairseq:{name}.")
+    if Path(f"{name}.yaml").is_file():
+        raise UserError(f"Unknown upstream '{name}'. For the card, write {name}.yaml.")
     if "/" in name:
         raise UserError(f"Unknown upstream '{name}'. For a Hub id or a folder, write hf:{name}.")
     raise UserError.unknown("upstream", name, known)
 
 
+def expand(*names: str) -> list[str]:
+    """One name for each match of a pattern; other names stay as they are.
+
+    Files whose rows would share a name get `#LABEL`, made of the folders that tell them apart.
+    """
+    matches = list(dict.fromkeys(match for name in names for match in _matches(name)))
+    groups: dict[str, list[str]] = {}
+    for match in matches:
+        # A faulty card is reported by the cells that use it.
+        with suppress(UserError):
+            if Path(_around_path(match)[1]).exists():
+                groups.setdefault(resolve(match).name, []).append(match)
+    labelled, taken = {}, Counter(name for name in groups if len(groups[name]) == 1)
+    for shared, group in groups.items():
+        if len(group) == 1:
+            continue
+        for match, place in zip(group, _telling_parts(group), strict=True):
+            label = "-".join([*(part for part in place if part != shared), shared])
+            label = label.replace("#", "-")
+            taken[label] += 1
+            labelled[match] = f"{match}#{label}" + (f"-{taken[label]}" if taken[label] > 1 else "")
+    return [labelled.get(match, match) for match in matches]
+
+
+def _matches(name: str) -> list[str]:
+    before, pattern, after = _around_path(name)
+    if not re.search(r"[*?[]", pattern) or "://" in pattern or Path(pattern).exists():
+        return [name]
+    paths = [Path(path) for path in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    wants_folder = before.startswith(("hf:", "s3prl:hf_"))
+    found = [str(path) for path in paths if path.is_dir() == wants_folder]
+    if not found:
+        kind = "folder" if wants_folder else "file"
+        raise UserError(f"No {kind} matches '{pattern}' from {Path.cwd()}. Correct '{name}'.")
+    return [f"{before}{path}{after}" for path in sorted(found, key=_natural_order)]
+
+
+def _natural_order(text: str) -> list[Any]:
+    """`checkpoint2` comes before `checkpoint10`."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def _telling_parts(names: list[str]) -> list[list[str]]:
+    """For each name, the parts of its path that not all of them have."""
+    paths = [_absolute(_around_path(name)[1]) for name in names]
+    parts = [[*path.parent.parts, _stem(path), path.name[len(_stem(path)) + 1 :]] for path in paths]
+    common = set.intersection(*map(set, parts))
+    return [[part for part in own if part and part not in common] for own in parts]
+
+
+def _around_path(name: str) -> tuple[str, str, str]:
+    """What comes before the path in a name, the path, and the class that follows it."""
+    before, path, after = _AROUND_PATH.findall(name)[0]
+    return before, str(Path(path).expanduser()) if path.startswith("~/") else path, after
+
+
+def _split_label(name: str) -> tuple[str, str]:
+    source, mark, label = name.rpartition("#")
+    if not mark or "/" in label or Path(_around_path(name)[1]).exists():
+        return name, ""
+    return source, label
+
+
 def _short_name(source: str) -> str:
     """A name for tables, which holds no local path."""
-    scheme, _, target = source.rpartition(":")
-    if scheme.endswith(".py"):
-        return target
-    path = Path(target).expanduser()
-    return path.absolute().name if path.exists() else source.removeprefix("hf:")
+    before, target, _ = _around_path(source)
+    path = _absolute(target)
+    if before == "hf:":
+        return path.name if path.exists() else target
+    if before:
+        return before.removeprefix("fairseq:") + _stem(path)
+    return source if source.startswith(("s3prl:", "builtin:")) else source.rpartition(":")[2]
+
+
+def _absolute(path: str) -> Path:
+    """Without `..`, but with links such as `best.pt` under the names that the user knows."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def _stem(path: Path) -> str:
+    return path.stem if path.suffix.lower() in _FILE_SUFFIXES else path.name
 
 
 @cache
 def _packaged() -> dict[str, Card]:
     paths = sorted((Path(__file__).parent / "cards").glob("*.yaml"))
     return {card.name: card for card in map(read_card, paths)}
+
+
+def _entry_points() -> dict[str, EntryPoint]:
+    """A name that is already taken, or claimed twice, becomes `package/name`."""
+    entries = entry_points(group=ENTRY_POINT_GROUP)
+    claims = Counter([*_packaged(), *(entry.name for entry in entries)])
+    return {
+        entry.name if claims[entry.name] == 1 else f"{_package(entry)}/{entry.name}": entry
+        for entry in entries
+    }
+
+
+def _package(entry: EntryPoint) -> str:
+    return entry.dist.name if entry.dist else entry.value
+
+
+def _installed_card(name: str, entry: EntryPoint) -> Card:
+    """The entry point names a class (`my_lab.models:Encoder`) or a card (`my_lab:big.yaml`)."""
+    module, _, target = (part.strip() for part in entry.value.partition("[")[0].partition(":"))
+    if not target.endswith(_CARD_SUFFIXES):
+        return Card(name, f"{module}:{target}", summary=f"From the package {_package(entry)}")
+    top_level, *children = module.split(".")
+    spec = find_top_level(top_level)
+    for child in children:
+        spec = spec and find_child(spec, child)
+    if not spec or not spec.submodule_search_locations:
+        raise UserError(f"There is no package {module} for {name}. Reinstall {_package(entry)}.")
+    return replace(read_card(Path(next(iter(spec.submodule_search_locations)), target)), name=name)

@@ -12,9 +12,13 @@ MODULE_OF_SCHEME = {"hf": "hub", "builtin": "builtin", "fairseq": "fairseq", "s3
 def locate(card: Card) -> Located:
     """Find an upstream's files, downloading them if need be, and fingerprint them."""
     scheme, _, target = card.source.partition(":")
-    if scheme in MODULE_OF_SCHEME:
-        return _source(MODULE_OF_SCHEME[scheme]).locate(card, target)
-    return _source("plugin").locate(card)
+    if is_plugin(card):
+        return _source("plugin").locate(card)
+    return _source(MODULE_OF_SCHEME[scheme]).locate(card, target)
+
+
+def is_plugin(card: Card) -> bool:
+    return card.source.partition(":")[0] not in MODULE_OF_SCHEME
 
 
 def pending_download(card: Card) -> str | None:

@@ -25,6 +25,8 @@ def weights_digest(module: nn.Module) -> str:
     for prefix, part in module.named_modules():
         tensors = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]
         for name, value in [*tensors, *vars(part).items()]:
+            if isinstance(value, Tensor) and value.grad_fn:  # computed from the parameters
+                continue
             if isinstance(value, Tensor | np.ndarray):
                 facts[f"{prefix}.{name}"] = _array_digest(value)
             elif isinstance(value, int | float) and name != "training":
@@ -139,7 +141,9 @@ def _is_importable(value: Any) -> bool:
     if not isinstance(home, str) or not isinstance(name, str) or "<" in name:
         return False
     # A spawned worker knows the main script as `__mp_main__`.
-    return home not in ("__main__", "__mp_main__") and home in sys.modules
+    return home not in ("__main__", "__mp_main__") and bool(
+        getattr(sys.modules.get(home), "__spec__", None)
+    )
 
 
 def _path_digest(path: Path) -> str:

@@ -3,6 +3,7 @@
 import builtins
 import importlib
 import itertools
+import marshal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any
 
 from .imports import Dependencies, find_top_level, installed_version
 
+_BYTECODE_HEADER_BYTES = 16
 _package_numbers = itertools.count()
 _seen: dict[str, tuple[object, str]] = {}
 """For each ordinary module: its spec, which a reload replaces, and its source when first met."""
@@ -113,6 +115,8 @@ def outdated_files(dependencies: Dependencies) -> list[Path]:
     outdated = []
     for name, path in dependencies.files.items():
         digest, module = dependencies.digests[path], _loaded(name, path)
+        if module and not isinstance(module.__loader__, SourceFileLoader):
+            continue
         spec, first_digest = _seen.get(name, (None, None))
         if not module or module.__spec__ is not spec:
             first_digest = "" if _drop_stale_bytecode(name, path) else digest
@@ -141,13 +145,18 @@ def _loaded(name: str, path: Path) -> ModuleType | None:
 
 
 def _drop_stale_bytecode(name: str, path: Path) -> bool:
-    """Python trusts its bytecode when an edit keeps the file's size and falls in the same second."""
-    bytecode = Path(cache_from_source(str(path)))
-    if path.suffix != ".py" or not bytecode.is_file():
-        return False
-    loader = SourceFileLoader(name, str(path))
-    with suppress(SyntaxError, OSError):
-        if loader.get_code(name) != loader.source_to_code(path.read_bytes(), str(path)):
+    """Whether the last import ran other code than the file now holds.
+
+    That is so after any later edit, and also after an earlier one of the same size within the
+    same second, because Python then trusts its bytecode.
+    """
+    bytecode, loader = Path(cache_from_source(str(path))), SourceFileLoader(name, str(path))
+    with suppress(SyntaxError, OSError, EOFError, ValueError):
+        if sys.dont_write_bytecode:  # then it may be older than the last import
+            ran = loader.get_code(name)
+        else:
+            ran = marshal.loads(bytecode.read_bytes()[_BYTECODE_HEADER_BYTES:])
+        if ran != loader.source_to_code(path.read_bytes(), str(path)):
             bytecode.unlink()
             return True
     return False

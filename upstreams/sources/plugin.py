@@ -8,24 +8,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 from ... import UserError
 from ..card import Card
+from ..seeding import seeded
 from . import MODULE_OF_SCHEME
+from .describe import Describer, weights_digest
 from .importing import PrivatePackage, forget, load_by_name, outdated_files
 from .imports import Dependencies
 from .located import Located, fingerprint
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _imported: dict[tuple[str, Path], tuple[ModuleType, Dependencies, dict[Path, bytes]]] = {}
 
 
 def locate(card: Card) -> Located:
-    from .describe import Describer
-
     describe = Describer()
     if card.factory:
         factory, code = card.factory, describe(card.factory)
@@ -40,9 +39,16 @@ def locate(card: Card) -> Located:
             "the old code. Restart Python, or reload the module and register it again."
         )
     arguments = with_paths(card.options, card.folder)
-    return located_once_built(
-        card, [*facts, dependencies.facts()], lambda: _construct(card.name, factory, arguments)
-    )
+    module, build = built_ahead(lambda: _construct(card.name, factory, arguments))
+    return Located(card, fingerprint([facts, dependencies.facts(), weights_digest(module)]), build)
+
+
+def note_imports(factory: Callable[..., Any]) -> None:
+    """Remember the sources behind a registered class, so that a later edit is noticed."""
+    describe, dependencies = Describer(), Dependencies()
+    describe(factory)
+    dependencies.add(describe.modules)
+    outdated_files(dependencies)
 
 
 def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
@@ -59,7 +65,7 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
         )
     if is_file and not (path := folder / Path(home).expanduser()).is_file():
         raise UserError(f"There is no file {path}. Correct the path in '{spec}'.")
-    with blaming(f"Cannot import {spec}"):
+    with blaming(f"Cannot import {spec}"), seeded(0):
         module, dependencies = _current(home, folder)
     try:
         found = functools.reduce(getattr, attribute.split("."), module)
@@ -97,9 +103,7 @@ def _current(home: str, folder: Path) -> tuple[ModuleType, Dependencies]:
     return module, dependencies
 
 
-def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> "nn.Module":
-    from torch import nn
-
+def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> nn.Module:
     if isinstance(factory, nn.Module) or not callable(factory):
         raise UserError(
             f"{name} is an instance of {type(factory).__name__}. "
@@ -118,15 +122,13 @@ def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) 
     return module
 
 
-def located_once_built(card: Card, facts: Any, construct: Callable[[], "nn.Module"]) -> Located:
-    """Build now, to fingerprint the weights, and hand that module to the first who asks."""
-    from ..seeding import seeded
-    from .describe import weights_digest
-
+def built_ahead(
+    construct: Callable[[], nn.Module],
+) -> tuple[nn.Module, Callable[[], nn.Module]]:
+    """The module, built now, and a builder that hands it to the first who asks."""
     with seeded(0):
         unclaimed = [construct()]
-    digest = fingerprint([facts, weights_digest(unclaimed[0])])
-    return Located(card, digest, lambda: unclaimed.pop() if unclaimed else construct())
+    return unclaimed[0], lambda: unclaimed.pop() if unclaimed else construct()
 
 
 def with_paths(value: Any, folder: Path, kind: Callable[[Path], Any] = str) -> Any:
