@@ -3,11 +3,13 @@
 result.json               a `Result`; written last, so its presence means the run is whole
 config.yaml               the resolved config; `lidbench run config.yaml` repeats the run
 scores/<split>.parquet    one row per clip, see `score_table`
+summaries/<split>.json    a `Summary` of those scores; beside it, .parquet has a row per group
 weights.safetensors       what was trained
 """
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -15,15 +17,17 @@ import numpy as np
 import polars as pl
 
 from .. import UserError
-from ..tasks import metrics
+from ..tasks import detection, metrics
 from ..tasks.files import atomic, read_text, write_json
+from .scores import LOG_PROBABILITY_PREFIX, Scores
+from .summary import Summary, summarise_split
 
 FORMAT = 1
 RESULT_FILE = "result.json"
 CONFIG_FILE = "config.yaml"
 WEIGHTS_FILE = "weights.safetensors"
 ATTRIBUTION_FILE = "attribution.json"
-LOG_PROBABILITY_PREFIX = "logp_"
+UNRANKED_SPLITS = ("train", "dev")
 
 LOGISTICS_KEYS = frozenset(
     {"data", "speech", "out", "cache", "feed", "device", "devices"}
@@ -173,12 +177,11 @@ def score_table(
 
 def summarise(scores: pl.DataFrame, languages: Sequence[str]) -> dict[str, Any]:
     """The metrics of one split's score table."""
-    index = {language: position for position, language in enumerate(languages)}
-    truth, predicted = (
-        scores[name].replace_strict(index, default=-1).to_numpy()
-        for name in ("language", "predicted")
-    )
-    return metrics.classification(truth, predicted, languages)
+    split = Scores(scores, languages)
+    found = metrics.classification(split.truth, split.predicted, languages)
+    if split.log_probabilities is None:
+        return found
+    return found | detection.detection_metrics(split.truth, split.log_probabilities)
 
 
 def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) -> None:
@@ -186,6 +189,13 @@ def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) ->
     for split, table in scores.items():
         with atomic(_scores_path(run_dir, split)) as scratch:
             table.write_parquet(scratch)
+        if split not in UNRANKED_SPLITS:
+            summary, left_out = _summarise_split(table, result)
+            summary_path, groups_path = _summary_paths(run_dir, split)
+            with atomic(groups_path) as scratch:
+                left_out.write_parquet(scratch)
+            scores_bytes = _scores_path(run_dir, split).stat().st_size
+            write_json(summary_path, {**summary, "scores_bytes": scores_bytes})
     write_json(run_dir / RESULT_FILE, result)
 
 
@@ -211,6 +221,24 @@ def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
         return pl.read_parquet(path, glob=False)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
+
+
+def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
+    """A split's summary and its rows per group. The scores are read only if these are stale."""
+    summary_path, groups_path = _summary_paths(run_dir, split)
+    with suppress(OSError, ValueError, KeyError, pl.exceptions.PolarsError):
+        summary = json.loads(summary_path.read_bytes())
+        if summary.pop("scores_bytes") == _scores_path(run_dir, split).stat().st_size:
+            return summary, pl.read_parquet(groups_path, glob=False)
+    return _summarise_split(read_scores(run_dir, split), result)
+
+
+def _summarise_split(table: pl.DataFrame, result: Result) -> tuple[Summary, pl.DataFrame]:
+    return summarise_split(Scores(table, result["data"]["languages"]), result["task"]["metrics"])
+
+
+def _summary_paths(run_dir: Path, split: str) -> tuple[Path, Path]:
+    return run_dir / "summaries" / f"{split}.json", run_dir / "summaries" / f"{split}.parquet"
 
 
 def _scores_path(run_dir: Path, split: str) -> Path:

@@ -1,0 +1,95 @@
+"""One score across tasks, in the manner of SUPERB: Fbank is 0, the best everywhere is 1000."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from .board import Board, Contest, Entry, Ranking
+from .rows import Row, dev_loss, grouped
+
+BASELINE = "fbank"
+
+
+class Column(NamedTuple):
+    task: str
+    higher_is_better: bool
+    values: Mapping[str, float]
+    """By system."""
+
+
+@dataclass(frozen=True)
+class Overall:
+    scores: dict[str, float]
+    """Of the pool, which is every system with a result in each counted column; best first."""
+    incomplete: dict[str, list[str]]
+    """What each other system lacks."""
+    counted: list[str]
+    left_out: dict[str, str]
+    """Columns that do not count, and why."""
+
+
+def superb_scores(
+    columns: Sequence[Column], pool: Sequence[str], baseline: str
+) -> dict[str, float]:
+    """Scale each column from the baseline to the pool's best; average within, then over, tasks."""
+
+    def share(column: Column, system: str) -> float:
+        floor = column.values[baseline]
+        return (column.values[system] - floor) / (_best(column, pool) - floor)
+
+    tasks = grouped(columns, lambda column: column.task).values()
+    return {
+        system: 1000 * fmean(fmean(share(column, system) for column in task) for task in tasks) + 0
+        for system in pool
+    }
+
+
+def overall(board: Board) -> Overall | None:
+    """None unless something beats the baseline. A task counts once, with one training set."""
+    columns, left_out = {}, {}
+    for contest, *_ in board.families:
+        for ranking in contest.rankings:
+            name, column = f"{contest.title}: {ranking.split}", _column(contest, ranking)
+            name = f"{name} ({ranking.id[-6:]})" if name in columns else name
+            if BASELINE in column.values:
+                columns[name] = column
+            else:
+                left_out[name] = f"it has no {BASELINE} row"
+    systems = sorted({system for column in columns.values() for system in column.values})
+    lacks = {s: [name for name, c in columns.items() if s not in c.values] for s in systems}
+    pool = [system for system in systems if not lacks[system]]
+    for name, column in list(columns.items()):
+        if _best(column, pool) == column.values[BASELINE]:
+            left_out[name] = f"nothing in the pool beats {BASELINE}"
+            del columns[name]
+    if not columns:
+        return None
+    scores = superb_scores(list(columns.values()), pool, BASELINE)
+    return Overall(
+        dict(sorted(scores.items(), key=lambda item: -item[1])),
+        {system: missing for system, missing in lacks.items() if missing},
+        list(columns),
+        left_out,
+    )
+
+
+def chosen_on_dev(entries: Sequence[Entry]) -> Entry:
+    return min(entries, key=lambda entry: (dev_loss(entry.row.runs), entry.row.id))
+
+
+def system_name(row: Row) -> str:
+    """A front-end: an upstream, and how it was tuned."""
+    candidates, tuning = row.settings.get("candidates"), row.settings.get("tuning", "frozen")
+    name = f"best of {len(candidates)} on dev" if isinstance(candidates, list) else row.upstream
+    return name if tuning == "frozen" else f"{name} tuning={tuning}"
+
+
+def _column(contest: Contest, ranking: Ranking) -> Column:
+    systems = grouped(ranking.entries, lambda entry: system_name(entry.row))
+    values = {system: chosen_on_dev(entries).value for system, entries in systems.items()}
+    return Column(contest.id, ranking.higher_is_better, values)
+
+
+def _best(column: Column, pool: Sequence[str]) -> float:
+    return (max if column.higher_is_better else min)(column.values[system] for system in pool)

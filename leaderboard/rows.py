@@ -1,0 +1,126 @@
+"""From runs to rows: seeds are replicates, and dev chooses between learning rates."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any, TypeVar
+
+from ..tasks.files import digest
+from .record import LOGISTICS_KEYS, Result
+from .runs import Run, without_folders
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+CHOSEN_ON_DEV = ("train.lr", "train.upstream_lr")
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One system on one data set."""
+
+    id: str
+    runs: list[Run]
+    """One per seed."""
+    trials: list[list[Run]]
+    """The runs of every choice that was tried, by dev loss; the first is `runs`."""
+
+    @property
+    def result(self) -> Result:
+        return self.runs[0].result
+
+    @property
+    def upstream(self) -> str:
+        return without_folders(self.result["upstream"]["name"])
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return settings(self.result)
+
+    @property
+    def seeds(self) -> list[Any]:
+        return [run.result["config"].get("seed") for run in self.runs]
+
+    @property
+    def seconds(self) -> float:
+        return fmean(run.result["cost"]["seconds"] for run in self.runs)
+
+    def mean(self, split: str, metric: str) -> float | None:
+        values = [run.splits[split].metrics.get(metric) for run in self.runs]
+        return None if None in values else fmean(value or 0 for value in values)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def to_rows(runs: Iterable[Run]) -> list[Row]:
+    rows = []
+    for identity, alike in sorted(grouped(runs, _identity).items()):
+        choices = sorted(grouped(alike, _choice).items())
+        trials = sorted((_one_per_seed(tried) for _, tried in choices), key=dev_loss)
+        rows.append(Row(identity, trials[0], trials))
+    return rows
+
+
+def dev_loss(runs: list[Run]) -> float:
+    return fmean(run.result["training"]["dev_loss"] for run in runs)
+
+
+def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested groups as the dotted keys of the command line."""
+    flat = {}
+    for key, value in config.items():
+        nested = isinstance(value, dict)
+        flat |= flat_config(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def settings(result: Result) -> dict[str, Any]:
+    """The config keys that, beside the upstream, make one row differ from another."""
+    apart = {"upstream", "seed", *CHOSEN_ON_DEV, *LOGISTICS_KEYS}
+    return {
+        key: value
+        for key, value in flat_config(result["config"]).items()
+        if key not in apart and key.partition(".")[0] not in apart and value not in (None, [])
+    }
+
+
+def setting_text(value: Any) -> str:
+    """A value as it is typed after `key=`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(setting_text, value))}]"
+    return without_folders(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _identity(run: Run) -> str:
+    result, chosen = run.result, bool(run.result["config"].get("candidates"))
+    return digest(
+        [
+            result["task"],
+            settings(result),
+            None if chosen else result["upstream"]["fingerprint"],
+            {name: facts["fingerprint"] for name, facts in result["data"]["splits"].items()},
+            {name: split.summary["grouping"] for name, split in run.splits.items()},
+        ]
+    )
+
+
+def _choice(run: Run) -> str:
+    config = flat_config(run.result["config"])
+    return digest([run.result["upstream"]["fingerprint"], *map(config.get, CHOSEN_ON_DEV)])
+
+
+def _one_per_seed(runs: list[Run]) -> list[Run]:
+    """A copy or a repeat of a seed is no further evidence. One with attribution, or the newest."""
+    by_seed = grouped(runs, lambda run: str(run.result["config"].get("seed")))
+    return [
+        max(by_seed[seed], key=lambda run: (run.attribution is not None, run.result["created"]))
+        for seed in sorted(by_seed, key=lambda seed: (len(seed), seed))
+    ]

@@ -1,0 +1,171 @@
+"""Finding run folders and reading them with care: they may be anyone's, and damaged."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import Any, cast, get_args, get_origin, get_type_hints, is_typeddict
+
+import numpy as np
+import polars as pl
+
+from .. import UserError
+from ..tasks.files import read_text
+from . import record
+from .record import Attribution, Result
+from .summary import Summary
+
+_FAULTS = (ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError)
+_ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
+_WHOLE_PATH = re.compile(rf"^(\w{{2,}}:)?(?!\w+://){_ROOT}(?:.*[\\/])?(?=[^\\/])")
+_PATH_IN_TEXT = re.compile(rf"(?<![^\s'\"(=,:]){_ROOT}(?:[^\s\\/]+[\\/])+")
+
+
+@dataclass(frozen=True)
+class Split:
+    """What ranking needs of one run on one split."""
+
+    metrics: dict[str, float]
+    left_out: np.ndarray | None
+    """The ranking metric without each group; None if it has no jackknife."""
+    summary: Summary
+    """Without the lists that only a row's page shows."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    result: Result
+    """Without `metrics`, whose confusion counts would fill the memory of a large board."""
+    splits: dict[str, Split]
+    attribution: Attribution | None
+
+
+def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
+    """Every whole run under `folders`, and a message for each damaged one."""
+    runs, skipped = [], {}
+    for folder in _run_folders(folders):
+        try:
+            result = read_checked_result(folder)
+            names = [name for name in result["metrics"] if name not in record.UNRANKED_SPLITS]
+            splits = {name: _read_split(folder, result, name) for name in names}
+        except UserError as error:
+            skipped[folder] = str(error)
+            continue
+        try:
+            attribution = _read_attribution(folder / record.ATTRIBUTION_FILE)
+        except (UserError, *_FAULTS) as error:
+            attribution = None
+            skipped[folder / record.ATTRIBUTION_FILE] = (
+                f"{folder / record.ATTRIBUTION_FILE} is damaged ({error}). "
+                "The run is ranked without it; repeat `lidbench attribute`."
+            )
+        runs.append(Run(folder, result | {"metrics": {}}, splits, attribution))
+    return runs, skipped
+
+
+def read_checked_result(folder: Path) -> Result:
+    result = record.read_result(folder)
+    try:
+        _check(result, Result, "result")
+        directions = set(result["task"]["metrics"].values())
+        if not directions or not directions <= {"higher", "lower"}:
+            raise ValueError("task.metrics must say 'higher' or 'lower'")
+        if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
+            raise ValueError(f"data.splits lacks {min(missing)}")
+    except ValueError as error:
+        raise _damaged(folder / record.RESULT_FILE, error) from error
+    return result
+
+
+def without_folders(text: str) -> str:
+    """Cut each absolute path to its last part: a published page names no one's disk."""
+    return _PATH_IN_TEXT.sub("", _WHOLE_PATH.sub(r"\1", text))
+
+
+def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
+    visited = set()
+    for top in folders:
+        if not top.is_dir():
+            raise UserError(f"{top} is not a folder. Give the folder that holds your runs.")
+        for folder, subfolders, files in os.walk(top, followlinks=True):
+            real = os.path.realpath(folder)
+            is_new, is_run = real not in visited, record.RESULT_FILE in files
+            visited.add(real)
+            inside = subfolders if is_new and not is_run else []
+            subfolders[:] = sorted(name for name in inside if not name.startswith("."))
+            if is_new and is_run:
+                yield Path(folder)
+
+
+def _read_split(folder: Path, result: Result, name: str) -> Split:
+    stored, ranking_metric = result["metrics"][name], next(iter(result["task"]["metrics"]))
+    try:
+        summary, left_out = record.read_summary(folder, result, name)
+        _check(summary, Summary, "summary")
+        _check(stored[ranking_metric], float | None, ranking_metric)
+        if "confusion" in stored:
+            counted = sum(sum(row.values()) for row in stored["confusion"].values())
+            if not counted == stored["n"] == summary["clips"]:
+                raise ValueError(f"the scores and metrics of '{name}' count different clips")
+        jackknife = left_out.get_column(ranking_metric, default=None)
+        if jackknife is not None and len(jackknife) != summary["groups"]:
+            raise ValueError(f"the summary of '{name}' has the wrong number of groups")
+    except _FAULTS as error:
+        raise _damaged(folder, error) from error
+    return Split(
+        {key: value for key, value in stored.items() if _is_number(value)},
+        None if jackknife is None else jackknife.to_numpy(),
+        summary | {"breakdowns": [], "pairs": [], "mistakes": []},
+    )
+
+
+def _read_attribution(path: Path) -> Attribution | None:
+    if not path.exists():
+        return None
+    found = json.loads(read_text(path))
+    _check(found, Attribution, "attribution")
+    series = [found[key] for key in ("integrated_gradients", "weights", "ablation", "probes")]
+    series += [*found["by_language"].values(), *found["by_domain"].values()]
+    if not found["states"] or any(len(each) != len(found["states"]) for each in series if each):
+        raise ValueError("it does not hold one number for each state")
+    return cast(Attribution, found)
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    fault = f"{error} is missing" if isinstance(error, KeyError) else error
+    return UserError(f"{path} is damaged ({fault}). Delete the run's folder and repeat the run.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+_fields = cache(get_type_hints)
+
+
+def _check(value: Any, kind: Any, where: str) -> None:
+    """Raise ValueError unless JSON `value` has the annotated type `kind`."""
+    origin = get_origin(kind)
+    if kind is Any:
+        return
+    if origin is UnionType:
+        if value is not None:
+            _check(value, get_args(kind)[0], where)
+    elif is_typeddict(kind) and isinstance(value, dict):
+        for name, field in _fields(kind).items():
+            if name in value:
+                _check(value[name], field, f"{where}.{name}")
+            elif name in kind.__required_keys__:
+                raise ValueError(f"{where}.{name} is missing")
+    elif origin is not None and isinstance(value, origin):
+        item_kind = get_args(kind)[-1]
+        for item in value.values() if isinstance(value, dict) else value:
+            _check(item, item_kind, where)
+    elif not (_is_number(value) if kind is float else type(value) is kind):
+        raise ValueError(f"{where} cannot be {value!r:.40}")

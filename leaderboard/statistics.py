@@ -1,0 +1,167 @@
+"""Intervals, paired tests and rank ranges, from a jackknife over groups and the spread of seeds.
+
+Leaving out one speaker at a time holds its coverage with few and unequal speakers, where the
+percentile bootstrap does not, and it draws no random numbers: a board is the same for everyone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+PROPORTIONS = frozenset({"accuracy", "macro_f1", "uar"})
+
+# Variances below this are what rounding leaves of zero.
+_NO_VARIANCE = 1e-16
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A metric's mean over seeds, with what is needed to say how sure it is."""
+
+    value: float
+    influence: np.ndarray
+    """One number per group, whose squares sum to the variance due to the test clips."""
+    seed_variance: float
+    seeds: int
+    clips: int
+    is_proportion: bool
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Square matrices, in which [a, b] is about estimate a minus estimate b."""
+
+    difference: np.ndarray
+    margin: np.ndarray
+    """Half the width of the 95% interval."""
+    p: np.ndarray
+
+
+def leave_one_out(
+    group: np.ndarray,
+    stratum: np.ndarray,
+    numerators: np.ndarray,
+    denominators: np.ndarray,
+    members: np.ndarray | None = None,
+) -> tuple[float, np.ndarray]:
+    """The mean over strata of summed numerators over summed denominators; and without each group.
+
+    A stratum counts while it has `members` (by default, denominators) left.
+    """
+    num_strata = stratum.max() + 1
+    cells, cell_of_item = np.unique(group * num_strata + stratum, return_inverse=True)
+    cell_group, cell_stratum = np.divmod(cells, num_strata)
+    columns = (numerators, denominators, denominators if members is None else members)
+    in_cell = np.array([np.bincount(cell_of_item, column) for column in columns])
+    in_stratum = np.array([np.bincount(cell_stratum, sums, num_strata) for sums in in_cell])
+
+    def ratios_and_counts(sums: np.ndarray) -> np.ndarray:
+        counts = sums[2] > 0
+        return np.array([np.where(counts, sums[0], 0) / np.where(counts, sums[1], 1), counts])
+
+    whole = ratios_and_counts(in_stratum)
+    change = ratios_and_counts(in_stratum[:, cell_stratum] - in_cell) - whole[:, cell_stratum]
+    totals = whole.sum(axis=1)
+    ratios, counts = totals[:, None] + [np.bincount(cell_group, row) for row in change]
+    return float(totals[0] / totals[1]), ratios / np.maximum(counts, 1)
+
+
+def estimate(
+    metric: str, values: Sequence[float], left_out: Sequence[np.ndarray], clips: int
+) -> Estimate:
+    """Combine the seeds of one system, given each seed's value and its jackknife."""
+    jackknives = np.array(left_out)
+    seeds, groups = jackknives.shape
+    influences = (jackknives - jackknives.mean(axis=1, keepdims=True)) * np.sqrt(1 - 1 / groups)
+    influence, seed_variance = influences.mean(axis=0), 0.0
+    if seeds > 1:
+        # Seeds also differ by luck on single clips, and the jackknife has counted that already.
+        counted = influences.var(axis=0, ddof=1).sum()
+        seed_variance = max(0.0, float(np.var(values, ddof=1) - counted) / seeds)
+    mean = float(np.mean(values))
+    return Estimate(mean, influence, seed_variance, seeds, clips, metric in PROPORTIONS)
+
+
+def interval(of: Estimate) -> tuple[float, float]:
+    """The 95% interval: Student's, or for a proportion Wilson's at the effective sample size."""
+    group_variance = np.array(of.influence @ of.influence)
+    variance = float(group_variance + of.seed_variance)
+    freedom = _degrees_of_freedom(group_variance, len(of.influence), _seed_term(of), variance)
+    quantile = float(stdtrit(freedom, 1 - ALPHA / 2))
+    if not of.is_proportion:
+        return of.value - quantile * variance**0.5, of.value + quantile * variance**0.5
+    effective_clips = of.value * (1 - of.value) / variance if variance > _NO_VARIANCE else of.clips
+    return wilson(of.value, min(effective_clips, of.clips) or of.clips, quantile)
+
+
+def wilson(share: float, size: float, quantile: float = 1.96) -> tuple[float, float]:
+    spread = quantile**2 / size
+    centre = (share + spread / 2) / (1 + spread)
+    margin = (spread * share * (1 - share) + spread**2 / 4) ** 0.5 / (1 + spread)
+    return max(0.0, min(share, centre - margin)), min(1.0, max(share, centre + margin))
+
+
+def differences(estimates: Sequence[Estimate]) -> Differences:
+    """A paired test of every two estimates, which must share their clips and groups."""
+    influences = np.array([e.influence for e in estimates])
+    products = influences @ influences.T
+    group_variance = np.maximum(_both(products.diagonal()) - 2 * products, 0)
+    variance = group_variance + _both([e.seed_variance for e in estimates])
+    groups = influences.shape[1]
+    seed_terms = _both([_seed_term(e) for e in estimates])
+    freedom = _degrees_of_freedom(group_variance, groups, seed_terms, variance)
+
+    values = np.array([e.value for e in estimates])
+    difference = values[:, None] - values
+    # McNemar's continuity correction: without it, four clips to none would be significant.
+    steps = np.array([e.is_proportion / (e.clips * e.seeds) for e in estimates])
+    step = np.minimum.outer(steps, steps)
+    error = np.sqrt(np.maximum(variance, _NO_VARIANCE))
+    p = 2 * stdtr(freedom, -np.maximum(np.abs(difference) - step, 0) / error)
+    margin = stdtrit(freedom, 1 - ALPHA / 2) * error + step
+
+    # If every group shows the same gap, the sign test is all that can be said.
+    constant = variance <= _NO_VARIANCE
+    sign_test = np.where(np.abs(difference) < 1e-12, 1.0, 2.0 ** (1 - groups))
+    return Differences(difference, np.where(constant, 0, margin), np.where(constant, sign_test, p))
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """A symmetric matrix of p-values, corrected for testing every pair."""
+    rows, columns = np.triu_indices(len(p), k=1)
+    order = np.argsort(p[rows, columns])
+    rows, columns = rows[order], columns[order]
+    scaled = np.maximum.accumulate(p[rows, columns] * np.arange(len(order), 0, -1))
+    adjusted = np.ones_like(p)
+    adjusted[rows, columns] = adjusted[columns, rows] = np.minimum(scaled, 1)
+    return adjusted
+
+
+def rank_ranges(adjusted_p: np.ndarray) -> list[tuple[int, int]]:
+    """The best and worst rank that the tests allow each system, listed from best to worst."""
+    beats = np.triu(adjusted_p < ALPHA, k=1)
+    best, worst = 1 + beats.sum(axis=0), len(beats) - beats.sum(axis=1)
+    return list(zip(best.tolist(), worst.tolist(), strict=True))
+
+
+def _both(values: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.add.outer(values, values)
+
+
+def _seed_term(of: Estimate) -> float:
+    return of.seed_variance**2 / max(of.seeds - 1, 1)
+
+
+def _degrees_of_freedom(
+    group_variance: np.ndarray,
+    groups: int,
+    seed_terms: np.ndarray | float,
+    variance: np.ndarray | float,
+) -> np.ndarray:
+    """Satterthwaite's, for a variance that is a sum of estimated parts."""
+    of_groups = max(groups - 1, 1)
+    parts = np.maximum(group_variance**2 / of_groups + seed_terms, _NO_VARIANCE**3)
+    return np.where(variance > _NO_VARIANCE, variance**2 / parts, of_groups)
