@@ -16,6 +16,7 @@ from ..manifest import Corpus, to_clips
 
 Row = dict[str, Any]
 
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _ROLE_WORDS = {
     "train": {"train", "training"},
     "dev": {"dev", "devel", "development", "val", "valid", "validation"},
@@ -76,6 +77,8 @@ def files_under(
         if entry.is_dir():
             yield from files_under(entry.path, suffixes, (*above, real))
         elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
+            if not entry.path.isascii() and _UNDECODED_BYTE.search(entry.path):
+                raise UserError(f"The name {os.fsencode(entry.path)} is not UTF-8. Rename it.")
             yield entry.path
 
 

@@ -6,6 +6,7 @@ import polars as pl
 
 from ... import UserError
 from ..manifest import Corpus, refuse
+from ..tables import read_table
 from .common import assemble, folders_holding, numbered_lines
 
 LAYOUT = "<locale>/{train,dev,test}.tsv or validated.tsv, and <locale>/clips/"
@@ -45,34 +46,37 @@ def _locale_folders(root: Path) -> list[Path]:
     return [f for f in folders if (f / "clips").is_dir() or (f / _VALIDATED).is_file()]
 
 
-def _read_list(path: Path, root: Path) -> pl.DataFrame:
+def _is_header(cells: list[str]) -> bool:
+    return {"client_id", "path"} <= {cell.strip().lower() for cell in cells}
+
+
+def _read_cells(path: Path, root: Path) -> pl.DataFrame:
     """Cells are taken as they stand: the sentences' quotes are text, and often unbalanced."""
     lines = numbered_lines(path, root)
-    for _, header_line in lines:
-        header = [name.strip().lower() for name in header_line.split("\t")]
-        if {"client_id", "path"} <= set(header):
-            break
-    else:
-        raise UserError(
-            f"{path} has no header with 'client_id' and 'path', unquoted and between tabs. "
-            "Use the list as Common Voice publishes it, or save it as tab-separated text."
-        )
+    header_line = next((line for _, line in lines if _is_header(line.split("\t"))), None)
+    if header_line is None:  # saved again by a program that does quote its cells
+        table = read_table(path, _is_header).rename(str.lower)
+        if not _is_header(table.columns):
+            raise UserError(
+                f"{path} has no header with 'client_id' and 'path'. Restore its first line."
+            )
+        return table.select("origin", *(name for name in _KEPT if name in table.columns))
+    header = [name.strip().lower() for name in header_line.split("\t")]
     rows = pl.DataFrame(list(lines), {"origin": pl.String, "line": pl.String}, orient="row")
     rows = rows.filter(pl.col("line") != header_line)  # lists joined end to end repeat it
-    cells = pl.col("line").str.strip_chars_end().str.split("\t")
+    rows = rows.select("origin", cells=pl.col("line").str.split("\t"))
+    cells = pl.col("cells").list
     refuse(
-        rows.filter(cells.list.len() > len(header)),
+        rows.filter(cells.len() > len(header)),
         "These rows have more cells than the header",
         "Remove the tabs from their sentences.",
     )
-    rows = rows.with_columns(cells=cells).select(
-        "origin",
-        *(
-            pl.col("cells").list.get(header.index(name), null_on_oob=True).alias(name)
-            for name in _KEPT
-            if name in header
-        ),
-    )
+    kept = {n: cells.get(header.index(n), null_on_oob=True) for n in _KEPT if n in header}
+    return rows.select("origin", **kept)
+
+
+def _read_list(path: Path, root: Path) -> pl.DataFrame:
+    rows = _read_cells(path, root)
     rows = rows.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
     name = pl.col("path")
     refuse(
@@ -80,14 +84,14 @@ def _read_list(path: Path, root: Path) -> pl.DataFrame:
         "These rows name no clip",
         "Join sentences that run over two lines, and delete rows that are not clips.",
     )
-    locales = rows["locale"].drop_nulls().mode().sort() if "locale" in header else []
-    locale = pl.col("locale") if "locale" in header else pl.lit(None, pl.String)
-    # The first releases list their clips without a suffix.
+    # The first releases have no `locale` column, and list their clips without a suffix.
+    locale = pl.col("locale") if "locale" in rows.columns else pl.lit(None, pl.String)
+    usual_locale = locale.drop_nulls().mode().min().fill_null(path.parent.name)
     file_name = pl.when(name.str.contains(".", literal=True)).then(name).otherwise(name + ".mp3")
     rows = rows.with_columns(
         id=file_name.str.replace(r"\.\w+$", ""),
         path=pl.lit(f"{path.parent}/clips/") + file_name,
-        language=locale.fill_null(next(iter(locales), path.parent.name)),
+        language=locale.fill_null(usual_locale),
     )
     renames = {"client_id": "speaker", "sentence": "text"}
     return rows.drop("locale", strict=False).rename(renames, strict=False)

@@ -120,11 +120,11 @@ def _parts(source: Path | str, config: str | None) -> Iterator[_Part]:
             loaded = datasets.load_from_disk(str(source))
         else:
             loaded = datasets.load_dataset(source, config)
-    except (OSError, ValueError, RuntimeError, DatasetsError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, DatasetsError) as error:
         raise UserError(
-            f"Cannot load the dataset {source}: {error}\n"
+            f"Cannot load the dataset {source}: {error.__cause__ or error}\n"
             "Check its name, its config (hf:org/name:config) and your access (`hf auth login`). "
-            "One that needs a loading script must be downloaded and named as a folder."
+            "If it is not Parquet, get it with `hf download` and name the folder."
         ) from error
     splits: Any = loaded if isinstance(loaded, dict) else {"train": loaded}
     for split, dataset in splits.items():

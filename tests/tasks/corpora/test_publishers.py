@@ -123,6 +123,20 @@ def test_common_voice_rows_out_of_step_are_refused(put, source, row, message):
         open_corpus(str(source))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'client_id\tpath\tsentence\na\t1.mp3\tsay "hi", then\n',
+        '"Client_ID"\t"path"\t"sentence"\n"a"\t"1.mp3"\t"say ""hi"", then"\n',
+        'client_id,path,sentence\na,1.mp3,"say ""hi"", then"\n',
+    ],
+)
+def test_common_voice_lists_saved_again_read_the_same(put, source, text):
+    put("de/validated.tsv", text)
+    clips = open_corpus(str(source)).clips
+    assert clips.select("speaker", "language", "text").rows() == [("a", "deu", 'say "hi", then')]
+
+
 @needs_shared
 def test_real_common_voice_list(tmp_path):
     with (FORMATS / "commonvoice/pl/validated.tsv").open(encoding="utf-8") as file:

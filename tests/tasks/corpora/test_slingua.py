@@ -190,3 +190,11 @@ def test_no_audio_and_no_yt_dlp_give_the_next_step(lists, source, tmp_path, monk
     monkeypatch.setitem(sys.modules, "yt_dlp", None)
     with pytest.raises(UserError, match=r'pip install "\.\[download\]"'):
         prepare("slingua", str(source), tmp_path / "out", download=True)
+
+
+@pytest.mark.parametrize(("metadata", "expected"), [(None, None), ({DASH: events([])}, [])])
+def test_preparing_with_no_vocals_at_all(songs, put, source, tmp_path, metadata, expected):
+    if metadata:
+        put("train_metadata.json", json.dumps(metadata))
+    clips = open_corpus(str(prepare("slingua", str(source), tmp_path / "out"))).clips
+    assert clips.row(0, named=True).get("vocals") == expected

@@ -192,3 +192,10 @@ def test_folders_with_speakers_strays_and_links(put, source):
         ("fra", None, None),
     ]
     assert (corpus.name, corpus.official, list(corpus.excluded.values())) == ("corpus", False, [1])
+
+
+def test_a_file_name_in_a_legacy_encoding_is_named(put, source):
+    put("de/a.wav")
+    put("fr/\udce9.wav", "")
+    with pytest.raises(UserError, match=r"xe9\.wav. is not UTF-8"):
+        open_corpus(str(source))
