@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import UserError
 from .contract import SAMPLE_RATE, probe_wave, relative_errors
@@ -237,7 +237,7 @@ def _gradient_flow(subject: _Subject) -> str:
 
 
 @torch.no_grad()
-def _matter(subject: _Subject, parameters: list[nn.Parameter]) -> bool:
+def _matter(subject: _Subject, parameters: list[Tensor]) -> bool:
     """Whether nudging these weights moves the states."""
     wave, saved = subject.speech(1), [parameter.clone() for parameter in parameters]
     with seeded(0):

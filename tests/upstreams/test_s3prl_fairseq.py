@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import demo_waves, fetch_or_skip
@@ -71,7 +72,8 @@ def checkpoint(family, settings=BASE, normalize=False):
     weights = {key: w + 0.1 * torch.randn_like(w) for key, w in model.state_dict().items()}
     saved = {"task_cfg": task, "model_cfg": settings, "model_weight": weights}
     saved["dictionaries_symbols"] = [list("abc")]
-    torch.save({"cfg": config, "model": weights} if family == "wavlm" else saved, "model.pt")
+    saved = {"cfg": config, "model": weights} if family == "wavlm" else saved
+    torch.save(saved, "model.pt")
     return saved
 
 
@@ -198,6 +200,17 @@ def test_s3prl_models_finetune_with_every_layer_and_the_cnn(family, waves):
     assert {len(upstream(waves[1:])[0]) for _ in range(20)} == {4}
     upstream(waves)[0][-1, :, 0].sum().backward()
     assert all(p.grad.any() for p in upstream.module.expert.model.feature_extractor.parameters())
+
+
+def test_an_older_checkpoint_loads_but_runs_no_code():
+    saved = checkpoint("wavlm")
+    extras = [argparse.Namespace(lr=1), np.ones(2, "float32"), np.float64(0.5)]
+    torch.save(saved | {"extras": extras}, "old.pt")
+    assert load("s3prl:wavlm_local:old.pt").width == 32
+    torch.save(saved | {"extras": Trap()}, "old.pt")
+    with pytest.raises(UserError, match="s3prl cannot build"):
+        load("s3prl:wavlm_local:old.pt")
+    assert not Path("ran").exists()
 
 
 def test_seeds_one_and_two_give_different_heads_after_loading():

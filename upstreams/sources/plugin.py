@@ -1,11 +1,13 @@
 """The user's own code: `file.py:Class`, `module:Class`, or what `register` was given."""
 
 import functools
+import importlib
 import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,7 +20,7 @@ from ..seeding import seeded
 from . import MODULE_OF_SCHEME
 from .describe import Describer, weights_digest
 from .importing import PrivatePackage, forget, load_by_name, outdated_files
-from .imports import Dependencies
+from .imports import Dependencies, find_top_level
 from .located import Located, fingerprint
 
 _imported: dict[tuple[str, Path], tuple[ModuleType, Dependencies, dict[Path, bytes]]] = {}
@@ -55,12 +57,11 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
     """The object that `file.py:Name` or `module:Name` names, and the fingerprint of its code."""
     home, _, attribute = spec.strip().rpartition(":")
     is_file = home.endswith(".py")
-    if not all(
-        map(str.isidentifier, [*attribute.split("."), *([] if is_file else home.split("."))])
-    ):
+    words = [*attribute.split("."), *([] if is_file else home.split("."))]
+    if not all(map(str.isidentifier, words)) or not (is_file or _is_module(home, folder)):
         kinds = ", ".join(f"{scheme}:" for scheme in MODULE_OF_SCHEME)
         raise UserError(
-            f"Cannot tell what '{spec}' names. Write file.py:Class or module:Class; "
+            f"Cannot find '{spec}'. Write file.py:Class, or module:Class for an installed module; "
             f"an upstream may also start with one of {kinds}"
         )
     if is_file and not (path := folder / Path(home).expanduser()).is_file():
@@ -79,6 +80,12 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
             raise UserError(f"{home} defines no class. Add {attribute} to it.") from None
         raise UserError.unknown(f"class in {home}:", attribute, defined) from None
     return found, fingerprint([attribute, dependencies.facts()])
+
+
+def _is_module(name: str, folder: Path) -> bool:
+    top_level = name.partition(".")[0]
+    importlib.invalidate_caches()
+    return bool(find_top_level(top_level) or PathFinder.find_spec(top_level, [str(folder)]))
 
 
 def _current(home: str, folder: Path) -> tuple[ModuleType, Dependencies]:

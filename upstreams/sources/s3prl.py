@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from unittest import mock
 
 import numpy as np
@@ -27,6 +27,18 @@ from .s3prl_shim import import_hub
 
 _NEEDS_CHECKPOINT = ("_local", "_custom", "_url")
 _FRAME_SLACK = 5
+# torch.load refuses these, but older checkpoints keep their command line and numpy values.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
+    *(
+        (rebuild, f"numpy.{home}.multiarray.{rebuild.__name__}")
+        for rebuild in cast(Any, (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]))
+        for home in ("core", "_core")
+    ),
+]
 
 
 class S3prlUpstream(nn.Module):
@@ -89,8 +101,7 @@ def locate(card: Card, target: str) -> Located:
             blaming(f"s3prl cannot build {card.name}"),
             _contained(),
             _noting(downloads, fetch=True),
-            # Its older checkpoints keep their command line.
-            torch.serialization.safe_globals([argparse.Namespace]),
+            torch.serialization.safe_globals(_PLAIN_DATA),
         ):
             return S3prlUpstream(entry(**arguments))
 
@@ -126,8 +137,10 @@ def _request(card: Card, target: str) -> tuple[str, Any, dict[str, Any]]:
             "Reinstall it with `pip install --force-reinstall --no-deps s3prl torchaudio`."
         ) from error
     name, _, checkpoint = target.partition(":")
-    if name not in catalogue.options():
-        raise UserError.unknown("s3prl upstream", name, catalogue.options())
+    # Its own list also holds whatever its hub files import.
+    names = [n for n in catalogue.options() if getattr(catalogue, n).__module__.endswith("hubconf")]
+    if name not in names:
+        raise UserError.unknown("s3prl upstream", name, names)
     key = "model_config" if name == "baseline_local" else "ckpt"
     options = card.options | ({key: checkpoint} if checkpoint else {})
     if name.endswith(_NEEDS_CHECKPOINT) != (key in options):
