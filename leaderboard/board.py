@@ -11,7 +11,7 @@ import numpy as np
 from .. import UserError
 from ..tasks.files import digest
 from . import statistics
-from .record import RESULT_FILE, Result, SplitFacts
+from .record import RESULT_FILE, Result, SplitFacts, ranking_metric
 from .rows import Row, grouped, setting_text, to_rows
 from .runs import load_runs, without_folders
 from .summary import Summary
@@ -23,6 +23,7 @@ class Gap:
 
     size: float
     margin: float
+    """Half the width of the 95% interval of this one gap."""
     p: float
     """Corrected for testing every pair of the ranking."""
 
@@ -94,7 +95,6 @@ def load_board(folders: Sequence[Path]) -> Board:
     by_key = grouped(to_rows(runs), lambda row: _contest_key(row.result))
     titles = _titles({key: rows[0].result for key, rows in by_key.items()})
     contests = [_contest(key, titles[key], rows) for key, rows in by_key.items()]
-    contests = [contest for contest in contests if contest.rankings]
     contests.sort(key=lambda contest: (-len(contest.rows), -contest.train_minutes, contest.id))
     if not contests:
         where = ", ".join(map(str, folders))
@@ -102,7 +102,7 @@ def load_board(folders: Sequence[Path]) -> Board:
             fault = f"No run under {where} can be ranked"
             raise UserError.listing(fault, list(skipped.values()), "Add a whole run.")
         raise UserError(
-            f"There is no {RESULT_FILE} with test scores under {where}. "
+            f"There is no {RESULT_FILE} under {where}. "
             "Finish a run first, or give the folder that holds your runs."
         )
     families = grouped(contests, _family_key).values()
@@ -157,7 +157,7 @@ def _contest(key: str, title: str, rows: list[Row]) -> Contest:
         grouping = row.runs[0].splits[split].summary["grouping"]
         return split, row.result["data"]["splits"][split]["fingerprint"], grouping
 
-    metric = next(iter(rows[0].result["task"]["metrics"]))
+    metric = ranking_metric(rows[0].result)
     members = [(split, row) for row in rows for split in row.runs[0].splits]
     members = [(split, row) for split, row in members if row.mean(split, metric) is not None]
     rankings = [

@@ -243,8 +243,8 @@ def _attribution(ranking: Ranking) -> Iterator[HeatMap]:
     rows = [row for row in rows if len(row[1]) > 1]
     if rows:
         caption = (
-            "Each hidden state's share of the integrated gradients, in percent; state 0 is the "
-            "first block's input. Hatched states count against the true language."
+            "Each hidden state's share of the integrated gradients, in percent. "
+            "A negative share, in orange, counts against the true language."
         )
         caption += f" The best {_MAX_ROWS} rows." * (len(rows) > _MAX_ROWS)
         yield HeatMap("layers", "Which layers earn it?", caption, rows[:_MAX_ROWS])

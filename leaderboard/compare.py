@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import UserError
 from . import statistics
-from .record import UNRANKED_SPLITS, Result, read_scores
+from .record import UNRANKED_SPLITS, Result, ranking_metric, read_scores
 from .runs import read_checked_result
 from .scores import Scores
 
@@ -16,7 +16,7 @@ def compare(run_a: Path, run_b: Path) -> dict[str, dict[str, Any]]:
     One run on each side says nothing about seeds; the leaderboard's tests include them.
     """
     a, b = read_checked_result(run_a), read_checked_result(run_b)
-    metric = next(iter(a["task"]["metrics"]))
+    metric = ranking_metric(a)
     splits_of_b = {fingerprint: split for split, fingerprint in _fingerprints(b).items()}
     trained = [name for name in a["data"]["languages"] if name in b["data"]["languages"]]
     comparison = {}

@@ -66,7 +66,7 @@ def split_details(row: Row) -> dict[str, SplitDetails]:
 
 def command(row: Row) -> str:
     """Repeats the row's first seed. Every setting is spelled out, as defaults may change."""
-    left_out = (LOGISTICS_KEYS - {"data", "speech"}) | {"candidates"}
+    left_out = (LOGISTICS_KEYS - {"data", "speech", "test_sets"}) | {"candidates"}
     config = {key: value for key, value in row.result["config"].items() if key not in left_out}
     words = [f"{key}={setting_text(value)}" for key, value in flat_config(config).items()]
     lines = ["lidbench run"]

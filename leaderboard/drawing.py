@@ -93,13 +93,13 @@ def _plot(figure: Figure, axes: Axes, chart: Plot) -> None:
         x, value, low, high = np.array(series.points).T
         if chart.joined:
             # Side by side, so that no interval hides another.
-            x = x + (number - (len(named) - 1) / 2) * width * 0.018
+            x = x + (number - (len(named) - 1) / 2) * width * 0.014
         colour = THEME[f"series-{series.style}"]
         if whiskers:
             axes.vlines(x, low, high, color=colour, linewidth=1, alpha=0.6)
         line = _MARKERS[series.style or 0] + "-" * chart.joined
         handles += axes.plot(x, value, line, color=colour, markersize=5.5, linewidth=1.4)
-        labels.append(_short(series.label, 24))
+        labels.append(_short(series.label, 22))
     if crowd:
         # One artist, with gaps between its lines, however many front-ends there are.
         gap = [np.nan] * 4
@@ -118,7 +118,7 @@ def _plot(figure: Figure, axes: Axes, chart: Plot) -> None:
         handlelength=1.2, columnspacing=1.2, handletextpad=0.5,
     )  # fmt: skip
     lines = sum(label.count("\n") + 1 for label in labels)
-    figure.set_size_inches(4.8, 2.9 + 0.2 * -(-lines // 2))
+    figure.set_size_inches(4.1, 2.75 + 0.2 * -(-lines // 2))
 
 
 def _heat_map(figure: Figure, axes: Axes, chart: HeatMap) -> None:
@@ -130,8 +130,6 @@ def _heat_map(figure: Figure, axes: Axes, chart: HeatMap) -> None:
             colour = THEME["series-2" if against else "accent"]
             cell = Rectangle((state - 0.47, y - 0.45), 0.94, 0.9, linewidth=0, in_layout=False)
             cell.set(facecolor=(colour, 0.05 + 0.95 * strength), clip_on=False)
-            if against:
-                cell.set(hatch="////", hatchcolor=(colour, 0.45))
             axes.add_artist(cell)
             if depth <= 25 or abs(share) == max(map(abs, shares)):
                 ink = THEME["paper" if strength > 0.7 else "ink"]

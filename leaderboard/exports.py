@@ -71,6 +71,7 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         "low": low,
         "high": high,
         "gap_to_leader": entry.gap and entry.gap.size,
+        "gap_margin": entry.gap and entry.gap.margin,
         "p_against_leader": entry.gap and entry.gap.p,
         "seeds": len(row.runs),
         "resampled": ranking.summary["unit"],

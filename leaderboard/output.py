@@ -14,7 +14,7 @@ from ..tasks.files import atomic
 LEDGER_FILE = ".lidbench-site"
 
 _UNFINISHED = "-"
-_LEDGER_LINE = re.compile(r"^(\S+) ((?:[a-z]+/)?[a-z0-9-]+\.[a-z]+)$", re.MULTILINE)
+_LEDGER_LINE = re.compile(r"^(\S+) ((?:[a-z]+/)?[a-z0-9-]+\.[a-z0-9]+)$", re.MULTILINE)
 
 
 class SiteFolder:

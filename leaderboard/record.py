@@ -30,8 +30,8 @@ ATTRIBUTION_FILE = "attribution.json"
 UNRANKED_SPLITS = ("train", "dev")
 
 LOGISTICS_KEYS = frozenset(
-    {"data", "speech", "out", "cache", "feed", "device", "devices"}
-    | {"launcher", "slurm", "wandb", "attribute"}
+    {"data", "speech", "test_sets", "out", "cache", "feed", "device", "devices"}
+    | {"launcher", "workers", "slurm", "wandb", "attribute"}
 )
 """Config keys that say where and how a run executes, not which experiment it is."""
 
@@ -104,6 +104,9 @@ class TrainingFacts(TypedDict):
     layer_weights: dict[str, float]
     """The softmax weight of each state that was used, by its index."""
     trained_parameters: int
+    head_precision: str
+    head_fingerprint: str | None
+    """Of a plugin head's code."""
 
 
 class Cost(TypedDict):
@@ -221,6 +224,10 @@ def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
         return pl.read_parquet(path, glob=False)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
+
+
+def ranking_metric(result: Result) -> str:
+    return next(iter(result["task"]["metrics"]))
 
 
 def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:

@@ -104,7 +104,9 @@ def _identity(run: Run) -> str:
     return digest(
         [
             result["task"],
-            settings(result),
+            # A plugin head is known by its code, wherever its file lies.
+            settings(result) | {"head": setting_text(result["config"].get("head"))},
+            result["training"]["head_fingerprint"],
             None if chosen else result["upstream"]["fingerprint"],
             {name: facts["fingerprint"] for name, facts in result["data"]["splits"].items()},
             {name: split.summary["grouping"] for name, split in run.splits.items()},

@@ -22,8 +22,8 @@ from .summary import Summary
 
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError)
 _ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
-_WHOLE_PATH = re.compile(rf"^(\w{{2,}}:)?(?!\w+://){_ROOT}(?:.*[\\/])?(?=[^\\/])")
-_PATH_IN_TEXT = re.compile(rf"(?<![^\s'\"(=,:]){_ROOT}(?:[^\s\\/]+[\\/])+")
+_WHOLE_PATH = re.compile(rf"^(?!https?://)(\w{{2,}}:)?{_ROOT}(?:.*[\\/])?(?=[^\\/])")
+_PATH_IN_TEXT = re.compile(rf"(?<![\w/\\<.)\]-]){_ROOT}(?:[^\s\\/]+[\\/])+")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
     for folder in _run_folders(folders):
         try:
             result = read_checked_result(folder)
-            names = [name for name in result["metrics"] if name not in record.UNRANKED_SPLITS]
-            splits = {name: _read_split(folder, result, name) for name in names}
+            splits = _read_splits(folder, result)
         except UserError as error:
             skipped[folder] = str(error)
             continue
@@ -65,7 +64,8 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
                 f"{folder / record.ATTRIBUTION_FILE} is damaged ({error}). "
                 "The run is ranked without it; repeat `lidbench attribute`."
             )
-        runs.append(Run(folder, result | {"metrics": {}}, splits, attribution))
+        result["metrics"] = {}
+        runs.append(Run(folder, result, splits, attribution))
     return runs, skipped
 
 
@@ -103,17 +103,29 @@ def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
                 yield Path(folder)
 
 
+def _read_splits(folder: Path, result: Result) -> dict[str, Split]:
+    metric = record.ranking_metric(result)
+    names = [name for name in result["metrics"] if name not in record.UNRANKED_SPLITS]
+    splits = {name: _read_split(folder, result, name) for name in names}
+    if not any(metric in split.metrics for split in splits.values()):
+        raise UserError(
+            f"{folder} has no '{metric}' on any test split, so it cannot be ranked. "
+            "Repeat the run with test clips in the trained languages."
+        )
+    return splits
+
+
 def _read_split(folder: Path, result: Result, name: str) -> Split:
-    stored, ranking_metric = result["metrics"][name], next(iter(result["task"]["metrics"]))
+    stored, metric = result["metrics"][name], record.ranking_metric(result)
     try:
         summary, left_out = record.read_summary(folder, result, name)
         _check(summary, Summary, "summary")
-        _check(stored[ranking_metric], float | None, ranking_metric)
+        _check(stored.get(metric), float | None, metric)
         if "confusion" in stored:
             counted = sum(sum(row.values()) for row in stored["confusion"].values())
             if not counted == stored["n"] == summary["clips"]:
                 raise ValueError(f"the scores and metrics of '{name}' count different clips")
-        jackknife = left_out.get_column(ranking_metric, default=None)
+        jackknife = left_out.get_column(metric, default=None)
         if jackknife is not None and len(jackknife) != summary["groups"]:
             raise ValueError(f"the summary of '{name}' has the wrong number of groups")
     except _FAULTS as error:
@@ -121,7 +133,7 @@ def _read_split(folder: Path, result: Result, name: str) -> Split:
     return Split(
         {key: value for key, value in stored.items() if _is_number(value)},
         None if jackknife is None else jackknife.to_numpy(),
-        summary | {"breakdowns": [], "pairs": [], "mistakes": []},
+        {**summary, "breakdowns": [], "pairs": [], "mistakes": []},
     )
 
 

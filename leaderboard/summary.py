@@ -1,6 +1,7 @@
 """What the site needs of a split, worked out when a run finishes so that it reads no scores."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import TypedDict
 
 import numpy as np
@@ -116,7 +117,7 @@ def _column_slices(column: pl.Series, correct: np.ndarray) -> list[Slice]:
     is_measure = column.name not in ("speaker", "source", "track") and np.isfinite(numbers).all()
     if is_measure and column.n_unique() > _MAX_SLICES:
         edges = np.unique(np.quantile(numbers, np.linspace(0, 1, 6)))
-        labels = [f"{low:.3g} to {high:.3g}" for low, high in zip(edges, edges[1:], strict=False)]
+        labels = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(edges)]
         return _slices(np.digitize(numbers, edges[1:-1]), labels, correct)
     column = column.fill_null("(not given)")
     if column.n_unique() == len(column):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .board import Entry, Ranking
+from .board import Entry, Gap, Ranking
 
 
 class Metric(NamedTuple):
@@ -50,8 +50,9 @@ def with_unit(value: float | None, name: str) -> str:
     return number(value, name) + "%" * (value is not None and metric(name).in_percent)
 
 
-def points(difference: float, name: str) -> str:
-    return number(difference, name) + " points" * metric(name).in_percent
+def points(gap: Gap, name: str) -> str:
+    unit = " points" * metric(name).in_percent
+    return f"{number(gap.size, name)} ± {number(gap.margin, name)}{unit}"
 
 
 def span(interval: tuple[float, float] | None, name: str) -> str:

@@ -117,7 +117,8 @@ def result_for(config, splits, languages, skill):
             | {split: split_facts(clips) for split, clips in splits.items()},
         },
         "training": {
-            "feed": "pooled", "best_epoch": min(history, key=lambda e: e["dev_loss"])["epoch"],
+            "feed": "pooled", "head_precision": "fp32", "head_fingerprint": None,
+            "best_epoch": min(history, key=lambda e: e["dev_loss"])["epoch"],
             "dev_loss": floor, "history": history, "layer_weights": {}, "trained_parameters": 3858,
         },
         "cost": {
