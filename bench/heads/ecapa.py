@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .batch_norm import BatchNorm
+from .frame_linear import frame_linear
 from .tdnn import Packing, TdnnLayer, floored_std, full_precision, join_runs, pack, pool
 
 DILATIONS = (2, 3, 4)
@@ -92,9 +93,11 @@ class AttentivePooling(nn.Module):
         channels = frames.shape[1]
         frame_weight, clip_weight = self.linear.weight.split([channels, 2 * channels], dim=1)
         context = functional.linear(_statistics(frames, packing), clip_weight, self.linear.bias)
-        runs = packing.runs(functional.linear(frames, frame_weight))
+        runs = packing.runs(frame_linear(frames, frame_weight))
         hidden = [run + bias for run, bias in zip(runs, packing.per_run(context), strict=True)]
-        return _statistics(frames, packing, self.score(self.norm(join_runs(hidden).relu()).tanh()))
+        attention = self.norm(join_runs(hidden).relu()).tanh()
+        scores = frame_linear(attention, self.score.weight, self.score.bias)
+        return _statistics(frames, packing, scores)
 
 
 def _statistics(frames: Tensor, packing: Packing, scores: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .batch_norm import BatchNorm
+from .frame_linear import frame_linear
 
 VARIANCE_FLOOR = 1e-12
 # On a CPU, pooling works on about this many values at once, so that its passes stay in cache.
@@ -104,7 +105,8 @@ class TdnnLayer(nn.Module):
         self.norm = BatchNorm(outputs)
 
     def forward(self, frames: Tensor, packing: Packing) -> Tensor:
-        frames = self.linear(packing.windows(frames, self.kernel, self.dilation))
+        windows = packing.windows(frames, self.kernel, self.dilation)
+        frames = frame_linear(windows, self.linear.weight, self.linear.bias)
         return self.norm(functional.leaky_relu_(frames, self.leak) if self.leak else frames.relu_())
 
 

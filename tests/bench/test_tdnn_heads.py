@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from lidbench.bench.heads import tdnn
 from lidbench.bench.heads.ecapa import Ecapa
+from lidbench.bench.heads.frame_linear import frame_linear
 from lidbench.bench.heads.xvector import XVector
 
 WIDTH, CLASSES = 12, 3
@@ -177,6 +178,29 @@ def test_pooling_unequal_clips_matches_autograd(attentive, block_values, monkeyp
     inputs = clips + scores if attentive else clips
     directions = [torch.randn_like(moment) for moment in pooled]
     assert_close(*(torch.autograd.grad(out, inputs, directions) for out in (pooled, expected)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 5), (9, 1, 5), (9, 7, 1), (300, 130, 70)])
+def test_frame_products_match_torch(shape):
+    torch.manual_seed(0)
+    rows, inputs, outputs = shape
+    sizes = [(rows, inputs), (outputs, inputs), (outputs,)]
+    operands = [torch.randn(size, requires_grad=True) for size in sizes]
+    direction = torch.randn(rows, outputs)
+    results = [product(*operands) for product in (frame_linear, nn.functional.linear)]
+    ours, theirs = ([out, *torch.autograd.grad(out, operands, direction)] for out in results)
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@each_head
+def test_float32_gradients_match_float64(kind):
+    exact = random_clips([30, 8, 1, 19, 19, 40], dtype=torch.float64)
+    rounded = [clip.detach().float().requires_grad_() for clip in exact]
+    found = []
+    for head, clips in ((small(kind), rounded), (small(kind).double(), exact)):
+        backpropagate(head, clips)
+        found.append(gradients([*clips, *head.parameters()]))
+    assert_close(*found, check_dtype=False, atol=1e-3, rtol=1e-3)
 
 
 @each_head
