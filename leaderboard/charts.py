@@ -11,9 +11,9 @@ import numpy as np
 from . import wording
 from .board import Board, Contest, Entry, Ranking
 from .overall import BASELINE, chosen_on_dev, system_name
-from .rows import Row, grouped, setting_text
+from .rows import Row, dev_loss, grouped, setting_text
 
-MAX_STYLES = 7
+_MAX_STYLES = 7
 _MAX_ROWS = 30
 _STEPS = (1, 2, 5)
 _TIME_TICKS = {
@@ -35,7 +35,7 @@ class Point(NamedTuple):
 class Series(NamedTuple):
     label: str
     style: int | None
-    """0 is the baseline's; None is for the crowd beyond `MAX_STYLES`."""
+    """0 is the baseline's; None is for the crowd that gets no style of its own."""
     points: list[Point]
 
 
@@ -69,7 +69,7 @@ class Forest(Chart):
 
 def contest_charts(contest: Contest, board: Board) -> Iterator[Chart]:
     main = contest.rankings[0]
-    styles = _styles(main)
+    styles = _styles(main, board)
     is_main_contest = any(family[0] is contest for family in board.families)
     if is_main_contest and len(main.entries) > 1:
         yield from _cost_and_size(main, styles)
@@ -101,11 +101,20 @@ def mean_shares(row: Row) -> tuple[list[int], list[float]] | None:
     return (found[0]["states"], np.mean(per_seed, axis=0).tolist()) if per_seed else None
 
 
-def _styles(ranking: Ranking) -> dict[str, int]:
-    names = dict.fromkeys(system_name(entry.row) for entry in ranking.entries)
-    best = [name for name in names if name != BASELINE][: MAX_STYLES - 1]
-    # By name, so that a front-end keeps its colour from task to task.
-    return {name: style for style, name in enumerate([BASELINE, *sorted(best)])}
+def _styles(ranking: Ranking, board: Board) -> dict[str, int]:
+    """The best front-ends get a style each, where possible the one they have in other tasks."""
+
+    def best(of: Ranking) -> list[str]:
+        names = dict.fromkeys(system_name(entry.row) for entry in of.entries)
+        return [name for name in names if name != BASELINE][: _MAX_STYLES - 1]
+
+    earlier = [name for family in board.families for name in best(family[0].rankings[0])]
+    order = list(dict.fromkeys(earlier + best(ranking)))
+    styles = {BASELINE: 0}
+    for name in sorted(best(ranking), key=order.index):
+        wishes = [order.index(name) + 1, *range(_MAX_STYLES)]
+        styles[name] = next(s for s in wishes if s < _MAX_STYLES and s not in styles.values())
+    return styles
 
 
 def _point(x: float, entry: Entry, ranking: Ranking) -> Point:
@@ -216,21 +225,41 @@ def _across_training_sets(contest: Contest, board: Board, styles: dict[str, int]
         if len(by_size) < 2 or alike[0][1] is not ranking:
             continue
         place, ticks = _log_axis(list(by_size), _TIME_TICKS)
+        sized = {size: pairs[0][1].entries for size, pairs in by_size.items()}
         placed = [
             item
-            for seconds, pairs in by_size.items()
-            for item in _one_per_system(place(seconds), pairs[0][1].entries)
+            for size, entries in _with_one_head(sized).items()
+            for item in _one_per_system(place(size), entries)
         ]
         yield Plot(
             f"scale-{ranking.id}",
             f"How much training data? ({ranking.split})",
-            "The same test clips at every size, with the settings that did best on dev.",
+            "Along a curve, the test clips, head and layers stay the same.",
             "Training audio (log scale)",
             wording.heading(ranking.metric),
             ticks,
             _series(placed, ranking, styles),
             True,
         )
+
+
+def _with_one_head(by_size: dict[float, list[Entry]]) -> dict[float, list[Entry]]:
+    """Keep each front-end's head and layers that were run at most sizes; dev breaks a tie."""
+
+    def recipe(entry: Entry) -> str:
+        return setting_text([entry.row.settings.get(key) for key in ("head", "layers")])
+
+    def shortfall(members: list[tuple[float, Entry]]) -> tuple[int, float]:
+        losses = [dev_loss(entry.row.runs) for _, entry in members]
+        return -len({size for size, _ in members}), float(np.mean(losses))
+
+    sized = [(size, entry) for size, entries in by_size.items() for entry in entries]
+    kept: dict[float, list[Entry]] = {size: [] for size in by_size}
+    for members in grouped(sized, lambda item: system_name(item[1].row)).values():
+        recipes = grouped(members, lambda item: recipe(item[1]))
+        for size, entry in min(recipes.values(), key=shortfall):
+            kept[size].append(entry)
+    return kept
 
 
 def _scale_key(contest: Contest, ranking: Ranking) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from markupsafe import Markup
+
 from . import record
 from .record import LOGISTICS_KEYS
 from .rows import Row, flat_config, setting_text
@@ -97,6 +99,22 @@ def curve(row: Row) -> dict[str, Any] | None:
     ]
     kept = [x(run.result["training"]["best_epoch"]) for run in row.runs]
     return {"lines": lines, "kept": kept, "first": first, "last": last, "top": top}
+
+
+def heat_cells(shares: list[float], largest: float, exponent: float) -> Markup:
+    """A heat table's row, made here as a template is slow at thousands of cells a page.
+
+    An `exponent` below 1 keeps small shares visible.
+    """
+    return Markup("".join([_heat_cell(share, largest, exponent) for share in shares]))
+
+
+def _heat_cell(share: float, largest: float, exponent: float) -> str:
+    if not share:
+        return "<td></td>"
+    heat, percent = min(1, abs(share / largest)) ** exponent, round(100 * share)
+    kind = ' class="against"' if share < 0 else ' class="hot"' if heat > 0.7 else ""
+    return f'<td{kind} style="--heat:{heat:.2f}">{"−" * (percent < 0)}{abs(percent) or "·"}</td>'
 
 
 def _round_up(value: float) -> float:

@@ -1,4 +1,4 @@
-# Figures as their authors printed them. The first `labels` columns of a table are text.
+# Figures quoted from their sources. The first `labels` columns of a table are text.
 - title: Singing language identification on Slingua
   citation: >-
     Xingming Wang, Hao Wu, Chen Ding, Chuanzeng Huang and Ming Li, "Exploring universal singing

@@ -156,7 +156,12 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"public": without_folders, "duration": duration}
     environment.globals.update(
-        say=wording, charts=charts, rows=rows, alpha=statistics.ALPHA, version=__version__
+        say=wording,
+        charts=charts,
+        heat_cells=details.heat_cells,
+        rows=rows,
+        alpha=statistics.ALPHA,
+        version=__version__,
     )
     return environment
 

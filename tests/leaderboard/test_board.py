@@ -175,7 +175,7 @@ def test_folders_without_runs_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("text", "public"),
     [("/home/a b/m.csv", "m.csv"), ("hf:/models/mine/", "hf:mine/"), ("/data", "data"),
-     ("~/x/up.py:Net", "up.py:Net"), (r"C:\Users\me\m.csv", "m.csv"), ("hf:org/name", "hf:org/name"),
+     ("~/x/up.py:Net", "up.py:Net"), (r"C:\Users\me\m.csv", "m.csv"), ("hf:org/a", "hf:org/a"),
      ("3 rows of (/a/b/c.csv) and/or more", "3 rows of (c.csv) and/or more"),
      ("https://example.org/a/b", "https://example.org/a/b"), ("</script>", "</script>")],
 )  # fmt: skip

@@ -15,6 +15,8 @@ from helpers import tone, write_audio
 
 from lidbench import UserError
 from lidbench.leaderboard import record, site
+from lidbench.leaderboard.board import load_board
+from lidbench.leaderboard.charts import contest_charts
 from lidbench.leaderboard.site import build_site
 from lidbench.tasks import audio
 
@@ -201,3 +203,14 @@ def test_building_imports_no_torch(demo, built):
         "build_site([Path(sys.argv[1])], Path(sys.argv[2])); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, demo, built]).strip() == b"False"
+
+
+def test_a_scale_curve_keeps_one_head(tmp_path):
+    small = {"data.splits.train.fingerprint": "small", "data.splits.train.minutes": 5}
+    make_run(tmp_path, "a", 1.0, facts=small)
+    make_run(tmp_path, "a", 1.5)
+    make_run(tmp_path, "a", 9.0, head="ecapa")
+    board = load_board([tmp_path])
+    (curve,) = list(contest_charts(board.contests[0], board))[-1].series
+    assert len(curve.points) == 2
+    assert curve.points[0].value < curve.points[1].value < 90
