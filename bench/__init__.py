@@ -1,0 +1,24 @@
+"""Running experiments. Each function takes what the command of the same name takes.
+
+run(data="corpus/manifest.csv", upstream="wavlm-large", train={"epochs": 10})
+sweep("grid.yaml", upstream=["fbank", "mhubert-147"], seed=[1, 2, 3])
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import run, sweep
+    from .attribution.api import attribute
+    from .prediction import predict
+
+__all__ = ["attribute", "predict", "run", "sweep"]
+
+_MODULES = {"run": "api", "sweep": "api", "predict": "prediction", "attribute": "attribution.api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on use, so that `lidbench --help` loads neither torch nor a table library.
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)

@@ -1,5 +1,6 @@
 """Any common audio file as 16 kHz mono float32, whole or in part, in bounded memory."""
 
+import functools
 import hashlib
 import math
 import re
@@ -167,7 +168,7 @@ def _mono(channels: np.ndarray) -> np.ndarray:
     if len(channels) == 1:
         return channels[0]
     # Row by row: numpy's mean over a short, interleaved axis is several times slower.
-    return sum(channels[1:], start=channels[0]) / np.float32(len(channels))
+    return functools.reduce(np.add, channels) / len(channels)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from .files import atomic, read_text, write_json
 from .tables import read_table
 
 COLUMNS = ("id", "path", "language", "split", "speaker", "source", "start", "end")
-_FILE_COLUMNS = ("path", "words")
+FILE_COLUMNS = ("path", "lyrics", "words")
 _OPTIONAL_COLUMNS = ("text", "lyrics", "words", "vocals", "track")
 _SYNONYMS = {
     "path": "file filename file_name filepath file_path audio audio_path audio_file "
@@ -67,7 +67,7 @@ def write_manifest(corpus: Corpus, path: Path) -> None:
     table = corpus.clips.drop("origin")
     inside = f"{path.parent.absolute()}{os.sep}"
     table = table.with_columns(
-        pl.col(name).str.strip_prefix(inside) for name in _FILE_COLUMNS if name in table.columns
+        pl.col(name).str.strip_prefix(inside) for name in FILE_COLUMNS if name in table.columns
     )
     if "vocals" in table.columns:
         span = pl.element().cast(pl.List(pl.String)).list.join("-")
@@ -115,7 +115,7 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str) -> pl.DataFrame:
         table = _with_vocal_spans(table)
     files = {
         name: pl.Series([cell and _locate(folder, cell) for cell in table[name]], dtype=pl.String)
-        for name in _FILE_COLUMNS
+        for name in FILE_COLUMNS
         if name in table.columns
     }
     language = pl.col("language").replace(labels.unify(table["language"]))

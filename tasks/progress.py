@@ -19,8 +19,23 @@ _LOG_INTERVAL_SECONDS = 30
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
+_listeners: list[Callable[[str], None]] = []
+
+
 def say(message: str) -> None:
     console.print(message, soft_wrap=True)
+    for listener in _listeners:
+        listener(message)
+
+
+@contextmanager
+def copied_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """Also hand every message to `listener`, such as a cell's log."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 @contextmanager

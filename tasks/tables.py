@@ -139,7 +139,7 @@ def _tab_rows(text: str) -> Iterator[Row]:
 
 
 def _is_quoted(cell: str) -> bool:
-    return len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
 
 
 def _quoted_rows(path: Path, text: str, separator: str) -> Iterator[Row]:

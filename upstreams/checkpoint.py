@@ -28,7 +28,7 @@ _TRAINING_OVERRIDES = {
 
 def build_encoder(folder: Path, name: str, trim: bool = False) -> nn.Module:
     try:
-        with _quiet():
+        with quiet():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             config.update({k: v for k, v in _TRAINING_OVERRIDES.items() if hasattr(config, k)})
             extractor = transformers.AutoFeatureExtractor.from_pretrained(
@@ -66,7 +66,7 @@ def _load_weights(folder: Path, name: str, config: Any) -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers reports a checkpoint's unused heads at length; missing weights are our error."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -105,6 +105,16 @@ def expand(*names: str) -> list[str]:
     return [labelled.get(match, match) for match in matches]
 
 
+def anchored(name: str) -> str:
+    """`name` with its local path, such as that in `hf:DIR` or `file.py:Class`, made absolute."""
+    source, label = _split_label(name)
+    before, path, after = _around_path(source)
+    if not ((before or after or path.lower().endswith(_CARD_SUFFIXES)) and Path(path).exists()):
+        return name
+    absolute = os.path.abspath(path)  # noqa: PTH100 - a link keeps its own name
+    return f"{before}{absolute}{after}" + (f"#{label}" if label else "")
+
+
 def _matches(name: str) -> list[str]:
     before, pattern, after = _around_path(name)
     if not re.search(r"[*?[]", pattern) or "://" in pattern or Path(pattern).exists():

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 class Linear(nn.Module):
     """The mean over time, then one linear layer."""
 
-    pools_first = True
-
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
         self.classifier = nn.Linear(width, num_classes)

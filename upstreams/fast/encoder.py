@@ -45,7 +45,7 @@ class PackedEncoder(nn.Module):
 
     def __init__(self, model: Any, pre_norm: bool, dropouts: Dropouts) -> None:
         super().__init__()
-        self.model, self._pre_norm, self._dropouts = model, pre_norm, dropouts
+        self.model, self.pre_norm, self._dropouts = model, pre_norm, dropouts
         self.products = Products(torch.float32)
         self.checkpointing = False
 
@@ -81,13 +81,13 @@ class PackedEncoder(nn.Module):
             else:
                 frames = self._block(layer, frames, lengths)
             if depth in states:
-                is_output = self._pre_norm and depth == len(layers)
+                is_output = self.pre_norm and depth == len(layers)
                 computed[depth] = self.stack.layer_norm(frames) if is_output else frames
         return list(torch.stack([computed[state] for state in states]).split(lengths, dim=1))
 
     def _block(self, layer: nn.Module, frames: Tensor, lengths: list[int]) -> Tensor:
         block = self.roles(layer)
-        if self._pre_norm:
+        if self.pre_norm:
             frames = frames + self._attention(block, block.attention_norm(frames), lengths)
             frames = frames + self._feed_forward(block, block.feed_forward_norm(frames))
             return frames if block.adapter is None else frames + block.adapter(frames)

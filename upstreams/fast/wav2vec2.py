@@ -63,7 +63,7 @@ class PackedWav2Vec2(PackedEncoder):
             frames = projection.layer_norm(frames)
         frames = projection.dropout(self.products.linear(frames, projection.projection)).float()
         frames = frames + self._positions(frames, lengths)
-        return (frames if self._pre_norm else self.stack.layer_norm(frames)), lengths
+        return (frames if self.pre_norm else self.stack.layer_norm(frames)), lengths
 
     def _convolve(self, waves: Tensor) -> Tensor:
         """`(clips, samples)` to `(clips, frames, channels)`, a tile of frames at a time."""

@@ -1,0 +1,98 @@
+"""`run` and `sweep`. Both take YAML files, `key=value` strings, mappings and keywords."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import UserError, upstreams
+from ..leaderboard.record import Result, read_result
+from ..tasks.progress import say
+from ..upstreams.sources import pending_download
+from .errors import RunError
+from .heads import head_kind
+from .resolution import resolve
+from .settings import gather
+from .sweeps import local, slurm
+from .sweeps.closing import account, close
+from .sweeps.grid import Grid, expand_grid
+from .sweeps.plan import Plan, make_cell, make_plan, prepare_data
+from .tracking import track
+
+
+def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
+    """Train and score one system, or return the same run if it exists. Gives its result.json."""
+    config = resolve(gather(arguments, keys))
+    card = upstreams.resolve(config.upstream)
+    head_kind(config.head)
+    slurm.check_available(config)
+    datas = prepare_data([config])
+    if download := pending_download(card):
+        say(f"Fetching {download}.")
+    located = upstreams.locate(card)
+    cell = make_cell(config, card.name, located.fingerprint, datas[config.data_spec])
+    cell.slot.enter(cell.run_dir, cell.lock_path, cell.is_done)
+
+    if cell.is_done:
+        say(f"This run is already finished: {cell.run_dir}")
+    elif config.launcher == "local" and config.devices == 1:
+        from .runs.job import carry_out
+
+        for error in carry_out([cell], [cell], located=located, datas=datas).values():
+            raise error
+    else:
+        plan = Plan(config, [cell], [cell.slot])
+        if config.launcher == "slurm":
+            slurm.launch(plan, closes=False, wait=True)
+        else:
+            local.launch(plan)
+        account(plan)
+        if not cell.is_done:
+            raise RunError(cell.slot.status()["reason"])
+    track([cell])
+    return read_result(cell.run_dir)
+
+
+def sweep(
+    *arguments: str | Path | Mapping, dry_run: bool = False, fetch_only: bool = False, **keys: Any
+) -> dict[str, Any]:
+    """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
+
+    Gives `runs` (their results), `failed`, `pending` (still on Slurm), `left_out`,
+    `rankings` and `leaderboard` (the page's path).
+    """
+    if dry_run and fetch_only:
+        raise UserError("Choose either --dry-run or --fetch-only.")
+    grid = expand_grid(gather(arguments, keys))
+    for cell in grid.left_out:
+        say(f"Left out {cell['cell']}: {cell['reason']}")
+    if dry_run:
+        from .sweeps.forecast import forecast
+
+        return forecast(grid)
+    config = grid.configs[0][0]
+    if not fetch_only:
+        slurm.check_available(config)
+    plan = make_plan(grid.configs)
+    if fetch_only:
+        return _outcome(plan, grid)
+    if config.launcher == "slurm" and plan.stages():
+        slurm.launch(plan, wait=config.slurm.wait)
+        if not config.slurm.wait:
+            return _outcome(plan, grid) | {"leaderboard": str(plan.site_folder / "index.html")}
+    elif config.launcher == "local":
+        local.launch(plan)
+    site = close(plan)
+    published = {"leaderboard": str(site.page), "rankings": site.rows} if site else {}
+    return _outcome(plan, grid) | published
+
+
+def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
+    statuses = [slot.status() for slot in plan.slots]
+    return {
+        "runs": [read_result(cell.run_dir) for cell in plan.cells if cell.is_trained],
+        "failed": [status for status in statuses if status["state"] == "failed"],
+        "pending": [status for status in statuses if status["state"] in ("pending", "running")],
+        "left_out": grid.left_out,
+        "rankings": [],
+        "leaderboard": None,
+    }

@@ -1,0 +1,57 @@
+"""The `lidbench` command. Each command imports what it needs when it runs, so help is instant.
+
+Exit 0: done. Exit 2: the input is wrong. Exit 1: a run or some cells failed.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ... import UserError, __version__
+from ..errors import RunError
+from . import cache, data, experiments, results, upstream
+
+app = typer.Typer(
+    help="Which speech front-end is best at telling languages apart, and is the difference real?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for commands in (experiments, results):
+    app.add_typer(commands.app)
+for group in (upstream, data, cache):
+    app.add_typer(group.app, name=group.__name__.rpartition(".")[2], no_args_is_help=True)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="lidbench")
+    except (UserError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        next_step = "Check its permissions and free space; the same command then resumes."
+        print(
+            f"Error: {error.filename or 'A file'}: {error.strerror}. {next_step}", file=sys.stderr
+        )
+        sys.exit(1)

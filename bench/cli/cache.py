@@ -1,0 +1,85 @@
+"""`lidbench cache ...`"""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .output import Json, report, table
+
+app = typer.Typer(help="Inspect and shrink the feature cache.")
+Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+
+
+@app.command()
+def info(keys: Keys = None, as_json: Json = False) -> None:
+    """Show the stored features. Key: cache.dir."""
+    from ..features import space
+
+    folder = _folder(_settings(keys, ["cache.dir"]))
+    report(
+        lambda: _summary(folder, space.holdings(folder)), as_json, lambda found: _show(found, "In")
+    )
+
+
+@app.command()
+def prune(keys: Keys = None, as_json: Json = False) -> None:
+    """Remove stored features that no run is using: all, or the oldest down to cache.max_gb."""
+    from ... import UserError
+    from ..features import space
+
+    settings = _settings(keys, ["cache.dir", "cache.max_gb"])
+    folder, typed = _folder(settings), settings.get("cache.max_gb") or 0
+    try:
+        keep_bytes = float(typed) * 1e9
+    except ValueError:
+        raise UserError(
+            f"cache.max_gb={typed} is not a number. Write gigabytes, as in 2.5."
+        ) from None
+    report(
+        lambda: _summary(folder, space.prune(folder, keep_bytes)),
+        as_json,
+        lambda found: _show(found, "Removed from"),
+    )
+
+
+def _settings(keys: list[str] | None, known: list[str]) -> dict[str, Any]:
+    from ..settings import gather, only
+
+    return only(gather(keys or [], {}), known)
+
+
+def _folder(settings: dict[str, Any]) -> Path:
+    from ...tasks.files import home
+
+    return Path(settings.get("cache.dir") or home()).expanduser()
+
+
+def _summary(folder: Path, holdings: list[Any]) -> dict[str, Any]:
+    stores = [
+        {
+            **holding.facts,
+            "gb": holding.bytes / 1e9,
+            "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(holding.last_used)),
+        }
+        for holding in holdings
+    ]
+    return {"dir": str(folder), "gb": sum(store["gb"] for store in stores), "stores": stores}
+
+
+def _show(found: dict[str, Any], verb: str) -> None:
+    rows = [
+        [
+            s["upstream"],
+            s["precision"],
+            s["kind"],
+            len(s["states"]),
+            f"{s['gb']:.3f}",
+            s["last_used"],
+        ]
+        for s in found["stores"]
+    ]
+    if rows:
+        table(["upstream", "precision", "feed", ">states", ">GB", "last used"], rows)
+    print(f"\n{verb} {found['dir']}: {len(rows)} store(s), {found['gb']:.3f} GB")

@@ -1,0 +1,110 @@
+"""`lidbench data ...`"""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .output import Json, percent, report, table
+
+app = typer.Typer(help="Prepare, fetch and check corpora.")
+
+
+@app.command()
+def prepare(
+    corpus: Annotated[str, typer.Argument(help="The layout, such as slingua, kaldi or fleurs.")],
+    source: Annotated[str, typer.Argument(help="The corpus's folder, or hf:org/name.")],
+    out: Annotated[Path, typer.Option(help="The folder for the manifest.")],
+    download: Annotated[
+        bool, typer.Option("--download", help="Slingua: fetch missing videos with yt-dlp.")
+    ] = False,
+    vocal_threshold: Annotated[
+        float | None, typer.Option(help="Slingua: the singing probability that counts as vocals.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the manifest of a corpus in its publisher's layout."""
+    from ...tasks import corpora
+
+    threshold = corpora.VOCAL_THRESHOLD if vocal_threshold is None else vocal_threshold
+    _report_manifest(lambda: corpora.prepare(corpus, source, out, download, threshold), as_json)
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(help="fleurs-10min or fleurs-1h.")],
+    languages: Annotated[str, typer.Option(help="A comma list, instead of the usual set.")] = "",
+    out: Annotated[Path | None, typer.Option(help="[default: under LIDBENCH_HOME]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Download a small public corpus."""
+    from ...tasks import corpora
+
+    named = [language.strip() for language in languages.split(",") if language.strip()]
+    _report_manifest(lambda: corpora.fetch(name, named, out), as_json)
+
+
+def _report_manifest(write: Callable[[], Path], as_json: bool) -> None:
+    from ...tasks.manifest import read_manifest
+
+    def work() -> dict[str, Any]:
+        path = write()
+        corpus = read_manifest(path)
+        counts = {"clips": len(corpus.clips), "languages": corpus.clips["language"].n_unique()}
+        return {"manifest": str(path), **counts, "excluded": corpus.excluded}
+
+    def show(found: dict[str, Any]) -> None:
+        print(f"{found['clips']:,} clips in {found['languages']} languages.")
+        _show_excluded(found["excluded"])
+        print(f"Use it with: data={shlex.quote(found['manifest'])}")
+
+    report(work, as_json, show)
+
+
+@app.command()
+def check(
+    manifest: Annotated[str, typer.Argument(help="Anything that data= takes.")],
+    as_json: Json = False,
+) -> None:
+    """Decode all audio, then show sizes, shared speakers, telling sources and leaks."""
+    from ...tasks import protocol
+    from ...tasks.files import home
+
+    report(
+        lambda: protocol.prepare(protocol.DataSpec("lid", manifest), home()).facts,
+        as_json,
+        _show_audit,
+    )
+
+
+def _show_audit(facts: dict[str, Any]) -> None:
+    audit, splits = facts["audit"], list(facts["splits"])
+    cells = {
+        (size["language"], size["split"]): f"{size['minutes']:,.1f} / {size['speakers'] or '-'}"
+        for size in audit["sizes"]
+    }
+    languages = sorted({language for language, _ in cells})
+    rows = ([name, *(cells.get((name, split)) for split in splits)] for name in languages)
+    table(["language", *(f">{split}" for split in splits)], rows, "Minutes / speakers")
+    print("", *facts["notes"], sep="\n")
+    _show_excluded(facts["excluded"])
+    if untrained := sorted(set(languages) - set(facts["languages"])):
+        print(f"Not in train, so scored as out-of-set: {', '.join(untrained)}.")
+    for shared in audit["shared_speakers"]:
+        one, other = shared["splits"]
+        examples = ", ".join(shared["examples"][:3])
+        print(f"{one} and {other} share {shared['speakers']:,} speaker(s), such as {examples}.")
+    for split, rates in audit["source_predicts_language"].items():
+        print(
+            f"In {split}, the source alone gets {percent(rates['accuracy'])}% right "
+            f"(the commonest language: {percent(rates['chance'])}%)."
+        )
+    for split, count in audit["overlapping_train"].items():
+        print(f"{count:,} clip(s) of {split} repeat audio that is in train.")
+
+
+def _show_excluded(excluded: dict[str, int]) -> None:
+    for reason, count in excluded.items():
+        print(f"Left out, {reason}: {count:,}.")

@@ -1,0 +1,162 @@
+"""Commands that run experiments: demo, run, sweep, status and speed."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .output import Json, Settings, percent, report, table
+from .results import show_rankings
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(settings: Settings = None, as_json: Json = False) -> None:
+    """Rank four front-ends on the packaged demo corpus, and print the leaderboard's path."""
+    from ...tasks import DEMO_MANIFEST
+    from ..api import sweep
+
+    base = {"data": DEMO_MANIFEST}
+    _exit_if_failed(report(lambda: sweep("demo", base, *settings or []), as_json, _show_sweep))
+
+
+@app.command()
+def run(settings: Settings = None, as_json: Json = False) -> None:
+    """Train and score one system: lidbench run data=manifest.csv upstream=wavlm-large"""
+    from .. import api
+
+    report(lambda: api.run(*settings or []), as_json, _show_run)
+
+
+@app.command()
+def sweep(
+    settings: Settings = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and its cost.")] = False,
+    fetch_only: Annotated[bool, typer.Option("--fetch-only", help="Only download.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a grid, then write its leaderboard: lidbench sweep data=... upstream=a,b seed=1,2,3"""
+    from .. import api
+
+    def work() -> dict[str, Any]:
+        return api.sweep(*settings or [], dry_run=dry_run, fetch_only=fetch_only)
+
+    _exit_if_failed(report(work, as_json, _show_forecast if dry_run else _show_sweep))
+
+
+@app.command()
+def status(folder: Annotated[Path, typer.Argument()] = Path("runs"), as_json: Json = False) -> None:
+    """Show which cells are done, running, pending and failed."""
+    from ..runs.status import STATES, statuses
+
+    def work() -> dict[str, Any]:
+        cells = statuses(folder)
+        counts = Counter(cell["state"] for cell in cells)
+        return {**{state: counts[state] for state in STATES}, "cells": cells}
+
+    def show(document: dict[str, Any]) -> None:
+        table(["state", "cell"], ([cell["state"], cell["cell"]] for cell in document["cells"]))
+        _show_reasons([cell for cell in document["cells"] if cell["state"] != "done"])
+        print("\n" + ", ".join(f"{document[state]} {state}" for state in STATES))
+
+    report(work, as_json, show)
+
+
+@app.command()
+def speed(settings: Settings = None, as_json: Json = False) -> None:
+    """Time lidbench beside transformers and s3prl. Keys: upstream, data, device, jobs."""
+    from ..speed import measure
+
+    def show(document: dict[str, Any]) -> None:
+        table(
+            ["job", "beside", ">lidbench", ">other", ">ratio"],
+            (
+                [
+                    row["job"],
+                    row["beside"],
+                    *(f"{row[k]:,.1f} {row['unit']}" for k in ("lidbench", "other")),
+                    f"{row['ratio']:.2f}x",
+                ]
+                for row in document["rows"]
+            ),
+            f"{document['upstream']} ({document['precision']}) on {document['hardware']}",
+        )
+        print("", *dict.fromkeys(row["method"] for row in document["rows"]), sep="\n")
+
+    report(lambda: measure(*settings or []), as_json, show)
+
+
+def _exit_if_failed(outcome: dict[str, Any]) -> None:
+    if outcome.get("failed"):
+        raise typer.Exit(1)
+
+
+def _show_run(result: Any) -> None:
+    from ...tasks.progress import duration
+
+    config, training, splits = result["config"], result["training"], result["data"]["splits"]
+    rows = []
+    for split, metrics in result["metrics"].items():
+        facts = splits[split]
+        seen = (
+            f"{facts['speakers_seen_in_train']} of {facts['speakers']}"
+            if facts["speakers"]
+            else None
+        )
+        rates = (percent(metrics[name]) for name in ("accuracy", "macro_f1", "uar"))
+        rows.append([split, metrics["n"], *rates, metrics["out_of_set"] or None, seen])
+    table(
+        [
+            "split",
+            ">clips",
+            ">accuracy %",
+            ">macro F1 %",
+            ">UAR %",
+            ">out of set",
+            ">voices in train",
+        ],
+        rows,
+        f"{config['task']}: {result['upstream']['name']}, {config['tuning']}, "
+        f"{Path(config['head']).name} head",
+    )
+    print(
+        f"\nDev chose epoch {training['best_epoch']} of {len(training['history'])}. "
+        f"Cost with an empty cache: {duration(result['cost']['seconds'])}."
+        f"\nRun: {result['run_dir']}"
+    )
+
+
+def _show_sweep(outcome: dict[str, Any]) -> None:
+    show_rankings(outcome["rankings"])
+    _show_reasons(outcome["failed"])
+    counts = {"done": "runs", "pending": "pending", "failed": "failed"}
+    print("\n" + ", ".join(f"{len(outcome[key])} {state}" for state, key in counts.items()))
+    if outcome["leaderboard"]:
+        when = " (once the jobs have ended)" if outcome["pending"] else ""
+        print(f"Leaderboard{when}: {outcome['leaderboard']}")
+
+
+def _show_reasons(cells: list[dict[str, Any]]) -> None:
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for cell in (cell for cell in cells if cell["reason"]):
+        alike.setdefault(cell["reason"], []).append(cell)
+    for reason, (first, *others) in alike.items():
+        more = f" and {len(others)} more" if others else ""
+        print(f"\n{first['state'].capitalize()}: {first['cell']}{more}\n  {reason}")
+        if first.get("log"):
+            print(f"  Log: {first['log']}")
+
+
+def _show_forecast(forecast: dict[str, Any]) -> None:
+    from ...tasks.progress import duration
+
+    cells = forecast["cells"]
+    table(["cell", "state", "feed"], ([c["cell"], c["state"], c.get("feed")] for c in cells))
+    _show_reasons([cell for cell in cells if "reason" in cell])
+    partial = ", without the upstreams to be downloaded" if forecast["downloads"] else ""
+    print(f"\n{len(cells)} cells, {len(forecast['left_out'])} left out.")
+    print(f"Downloads: {'; '.join(forecast['downloads']) or 'none'}")
+    print(f"New features on disk: {forecast['disk_gb']:.2f} GB{partial}")
+    print(f"Estimated time on one worker here: {duration(forecast['estimated_seconds'])}{partial}")

@@ -1,0 +1,1 @@
+"""How hidden states reach a head: the feature cache and the three feeds."""

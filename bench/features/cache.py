@@ -1,0 +1,120 @@
+"""Finds or makes the store that can serve a need, within the cache budget."""
+
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...tasks.audio import SAMPLE_RATE
+from ...tasks.files import digest, write_json
+from ...tasks.protocol import TaskData
+from ...upstreams.contract import relative_errors
+from ...upstreams.upstream import Upstream
+from . import space
+from .states import storage_dtype
+from .store import Store
+
+# Above the fp32 rounding that differs between machines, and far below any change of code.
+_PROBE_TOLERANCE = 1e-3
+_PROBE_STRIDE_FRAMES = 16
+_PROBE_FILE = "probe.npy"
+
+
+class Need(NamedTuple):
+    kind: str
+    """`pooled` or `frames`."""
+    indices: tuple[int, ...]
+    data: TaskData
+
+
+class FeatureCache(ExitStack):
+    """One upstream's view of the cache. Its stores are safe from eviction until it is closed."""
+
+    def __init__(
+        self, cache_dir: Path, max_gb: float, upstream: Upstream, pin: str | None = None
+    ) -> None:
+        super().__init__()
+        self._cache_dir, self._max_bytes, self._pin = cache_dir, max_gb * 1e9, pin
+        self._upstream = upstream
+        self._key = digest([upstream.located.fingerprint, upstream.precision])
+        self._probe = upstream.probe[:, ::_PROBE_STRIDE_FRAMES]
+        self._open: dict[Path, Store] = {}
+        self._promised_bytes: dict[Path, int] = {}
+
+    def claim(self, need: Need) -> Store | None:
+        """A store with room for all of the need's windows, or None if the budget has none."""
+        with space.lock(self._cache_dir):
+            store, new_bytes = self.look_up(need)
+            if store:
+                new_bytes += self._promised_bytes.get(store.folder, 0)
+            keep = store.folder if store else None
+            if new_bytes and not space.make_room(self._cache_dir, new_bytes, self._max_bytes, keep):
+                return None
+            store = store or self._create(need)
+            if store.folder not in self._open:
+                self.enter_context(space.lease(store.folder, self._pin))
+            self._promised_bytes[store.folder] = new_bytes
+            space.reserve(store.folder, space.size_of(store.folder) + new_bytes)
+            return self._open.setdefault(store.folder, store)
+
+    def look_up(self, need: Need) -> tuple[Store | None, int]:
+        """The store that would serve a need, if there is one, and the bytes still to be added."""
+        windows = need.data.windows
+        keys, best = (
+            windows.keys(),
+            (None, self.bytes_for(need.kind, need.indices, windows.num_samples)),
+        )
+        for store in self._stores_holding(need):
+            missing = store.missing(keys)
+            if not missing.any():
+                return store, 0
+            # Filling a store of more states would compute layers that nobody asked for.
+            if store.folder in self._open or (store.indices == list(need.indices) and not best[0]):
+                best = store, self.bytes_for(need.kind, store.indices, windows.num_samples[missing])
+        return best
+
+    def bytes_for(
+        self, kind: str, indices: tuple[int, ...] | list[int], num_samples: np.ndarray
+    ) -> int:
+        row_bytes = len(indices) * self._upstream.width
+        if kind == "pooled":
+            return 2 * len(num_samples) * row_bytes * torch.float32.itemsize
+        frames = num_samples.sum() / SAMPLE_RATE * self._upstream.frames_per_second + len(
+            num_samples
+        )
+        return int(frames * row_bytes * storage_dtype(self._upstream).itemsize)
+
+    def _stores_holding(self, need: Need) -> list[Store]:
+        return [
+            Store(folder)
+            for folder, facts, *_ in space.holdings(self._cache_dir)
+            if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
+            and set(need.indices) <= set(facts["states"])
+            and self._same_probe(folder)
+        ]
+
+    def _same_probe(self, folder: Path) -> bool:
+        """Catches a change that the key cannot see, such as a file that a plugin reads."""
+        try:
+            stored = torch.from_numpy(np.load(folder / _PROBE_FILE))
+        except (OSError, ValueError, EOFError):
+            return False
+        return stored.shape == self._probe.shape and bool(
+            relative_errors(self._probe, stored).max() < _PROBE_TOLERANCE
+        )
+
+    def _create(self, need: Need) -> Store:
+        folder = self._cache_dir / "features" / f"{self._key}-{need.kind}-{uuid.uuid4().hex[:8]}"
+        facts = {
+            "key": self._key,
+            "upstream": self._upstream.name,
+            "precision": self._upstream.precision,
+            "kind": need.kind,
+            "states": need.indices,
+        }
+        write_json(folder / space.STORE_FILE, facts)
+        np.save(folder / _PROBE_FILE, self._probe.numpy())
+        return Store(folder)

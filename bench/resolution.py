@@ -1,0 +1,191 @@
+"""From settings to a checked, complete `Config`, before anything is read or downloaded."""
+
+import math
+import os
+import re
+from dataclasses import asdict
+from functools import reduce
+from pathlib import Path
+from typing import cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .. import UserError, upstreams
+from ..tasks.definitions import TASKS
+from ..tasks.files import home
+from ..upstreams.registry import anchored
+from .config import Config
+from .heads import HEADS, HeadKind
+from .settings import Settings, flatten
+
+_BLANK = flatten(asdict(Config()))
+LIST_KEYS = frozenset(key for key, value in _BLANK.items() if isinstance(value, list))
+
+_CHOICES = {
+    "task": list(TASKS),
+    "precision": ["auto", "fp32", "bf16"],
+    "feed": ["auto", "pooled", "frames", "live"],
+    "launcher": ["local", "slurm"],
+    "train.sampler": ["shuffle", "upsample"],
+    "wandb.mode": ["disabled", "offline", "online"],
+}
+_PATTERNS = {
+    "layers": (r"weighted|last|\d+", ["weighted", "last", "a state's index such as 6"]),
+    "tuning": (r"frozen|full|lora|top-[1-9]\d*", ["frozen", "full", "lora", "top-N such as top-4"]),
+    "device": (r"auto|cpu|cuda(:\d+)?", ["auto", "cpu", "cuda", "cuda:0"]),
+}
+MAX_WINDOW_SECONDS = 300
+_POSITIVE = (1e-12, math.inf)
+_RANGES = {
+    **dict.fromkeys(["train.lr", "train.upstream_lr", "train.minutes", "train.hours"], _POSITIVE),
+    **dict.fromkeys(["train.epochs", "train.batch_size", "train.accumulate"], (1, math.inf)),
+    **dict.fromkeys(["train.lora_rank", "devices", "workers", "slurm.minutes"], (1, math.inf)),
+    **dict.fromkeys(["slurm.cpus", "slurm.array_limit"], (1, math.inf)),
+    **dict.fromkeys(["train.warmup_epochs", "cache.max_gb", "slurm.gpus"], (0, math.inf)),
+    **dict.fromkeys(["train.language_exponent", "train.source_exponent"], (0, 1)),
+    **dict.fromkeys(["window.train_seconds", "window.eval_seconds"], (0.1, MAX_WINDOW_SECONDS)),
+    "seed": (0, 2**32 - 1),
+}
+_FINETUNING = {
+    "train.batch_size": 8,
+    "train.upstream_lr": 2e-5,
+    "train.warmup_epochs": 0,
+    "train.checkpointing": False,
+}
+_LORA = {"train.upstream_lr": 3e-4, "train.lora_rank": 16}
+_UPSAMPLING = {"train.language_exponent": 0.7, "train.source_exponent": 0.9}
+
+
+class MeaninglessError(UserError):
+    """Valid values that make no experiment together. A sweep leaves such cells out."""
+
+
+def check_keys(settings: Settings) -> None:
+    for key in settings:
+        if key not in _BLANK and not re.fullmatch(r"test_sets\.\w[\w-]*", key):
+            grouped = [known for known in _BLANK if known.endswith(f".{key}")]
+            raise UserError.unknown("key", key, grouped or [*_BLANK, "test_sets.NAME"])
+
+
+def resolve(settings: Settings) -> Config:
+    check_keys(settings)
+    given = {key: _spelled(key, value) for key, value in settings.items() if value is not None}
+    for key, example in (("data", "corpus/manifest.csv"), ("upstream", "fbank")):
+        if key not in given:
+            raise UserError(f"No {key} was given. Add, for example, {key}={example}.")
+    is_baseline = upstreams.resolve(given["upstream"]).source.startswith("builtin:")
+    config = _typed(_defaults(given, is_baseline) | given)
+    _drop_unused(config)
+    _check_ranges(config)
+    _check_combination(config, is_baseline)
+    _anchor_paths(config)
+    return config
+
+
+def _spelled(key: str, value: str | list) -> str | list:
+    """Check a value that must be one of a few, in any letter case."""
+    if key in LIST_KEYS:
+        if isinstance(value, str):
+            return value.strip("[]").split(",") if key == "candidates" else [value]
+        return value
+    if not isinstance(value, str) or ("," in value and key in _CHOICES | _PATTERNS | _RANGES):
+        raise UserError(f"{key}={value} is a list. Use `lidbench sweep` to try several values.")
+    lower = value.lower()
+    if key in _CHOICES and lower not in _CHOICES[key]:
+        raise UserError.unknown(key, value, _CHOICES[key])
+    if key in _PATTERNS and not re.fullmatch(_PATTERNS[key][0], lower):
+        raise UserError.unknown(key, value, _PATTERNS[key][1])
+    if key == "head" and ":" not in value and lower not in HEADS:
+        raise UserError.unknown(key, value, HEADS)
+    return lower if key in _CHOICES | _PATTERNS or (key == "head" and lower in HEADS) else value
+
+
+def _defaults(given: Settings, is_baseline: bool) -> Settings:
+    task = TASKS[given.get("task", Config.task)]
+    name, tuning = given.get("head", task.defaults["head"]), given.get("tuning", Config.tuning)
+    head = HEADS.get(name, HeadKind(name, name))
+    defaults = {"train.lr": head.lr, "train.batch_size": 32, "cache.dir": str(home())}
+    defaults |= _FINETUNING if tuning != "frozen" else {}
+    defaults |= {"train.cnn": False} if tuning == "full" else {}
+    defaults |= _UPSAMPLING
+    defaults |= task.defaults | (task.baseline_defaults if is_baseline else {})
+    return defaults | (_LORA if tuning == "lora" else {})
+
+
+def _typed(values: Settings) -> Config:
+    node = OmegaConf.structured(Config)
+    for key, value in values.items():
+        is_shell = key == "slurm.setup"
+        if "${" in str(value) and not is_shell:
+            raise UserError(f"{key}={value}: values are not interpolated. Write the value itself.")
+        try:
+            # Escaped, a shell's own ${VARIABLE} reaches the job script as typed.
+            plain = [line.replace("${", r"\${") for line in value] if is_shell else value
+            OmegaConf.update(node, key, plain)
+        except OmegaConfBaseException as error:
+            fault = str(error).partition("\n")[0]
+            raise UserError(f"{key}={value} is not valid: {fault}.") from error
+    return cast(Config, OmegaConf.to_object(node))
+
+
+def _drop_unused(config: Config) -> None:
+    """Blank what has no effect, so that it makes no second run or leaderboard row."""
+    train = config.train
+    if config.frozen:
+        train.upstream_lr = train.warmup_epochs = train.checkpointing = None
+    if config.tuning != "full":
+        train.cnn = None
+    if config.tuning != "lora":
+        train.lora_rank = None
+    if train.sampler != "upsample":
+        train.language_exponent = train.source_exponent = None
+    if config.layers.isdigit():
+        config.layers = str(int(config.layers))
+
+
+def _check_ranges(config: Config) -> None:
+    for key, (lowest, highest) in _RANGES.items():
+        value = cast(float | None, reduce(getattr, key.split("."), config))
+        if value is not None and not (lowest <= value <= highest and math.isfinite(value)):
+            wanted = "above 0" if (lowest, highest) == _POSITIVE else f"at least {lowest}"
+            limit = f" and at most {highest:,}" if highest < math.inf else ""
+            raise UserError(f"{key}={value} is out of range. Give a number {wanted}{limit}.")
+
+
+def _check_combination(config: Config, is_baseline: bool) -> None:
+    if TASKS[config.task].adds_speech and not config.speech:
+        raise UserError(f"task={config.task} needs speech=CORPUS beside the singing in data=.")
+    if config.speech and not TASKS[config.task].adds_speech:
+        raise UserError(f"task={config.task} takes no speech=. Use task=ulid, or leave it out.")
+    if config.devices > 1 and config.train.batch_size < 2 * config.devices:
+        raise UserError("train.batch_size is shared by all devices. Give each at least 2 clips.")
+    if is_baseline and not config.frozen:
+        raise MeaninglessError(f"{config.upstream} has no weights to finetune. Use tuning=frozen.")
+    if is_baseline and config.layers.isdigit() and config.layers != "0":
+        raise MeaninglessError(f"{config.upstream} has only one state. Leave out layers=.")
+    if is_baseline:
+        config.layers = "weighted"  # of one state, every mix is the same
+    if not config.frozen and config.layers.isdigit():
+        raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
+    if not config.frozen and config.feed in ("pooled", "frames"):
+        raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
+    if (config.train.warmup_epochs or 0) >= config.train.epochs:
+        raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
+
+
+def _anchor_paths(config: Config) -> None:
+    """Make paths absolute, so that a run's config.yaml works from any folder."""
+    config.out, config.cache.dir = _absolute(config.out), _absolute(config.cache.dir)
+    config.upstream, config.head = anchored(config.upstream), anchored(config.head)
+    config.data = _corpus(config.data)
+    config.speech = config.speech and _corpus(config.speech)
+    config.test_sets = {name: _corpus(source) for name, source in config.test_sets.items()}
+
+
+def _corpus(source: str) -> str:
+    return _absolute(source) if Path(source).expanduser().exists() else anchored(source)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - links stay as typed

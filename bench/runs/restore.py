@@ -1,0 +1,60 @@
+"""From a run folder back to the trained system."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ... import UserError, upstreams
+from ...leaderboard.record import Result, read_result
+from ...upstreams.fast.products import has_bf16
+from ...upstreams.upstream import Upstream
+from ..config import Config
+from ..heads import head_kind
+from ..resolution import resolve
+from ..settings import Settings, flatten, only
+from ..training.learner import Learner
+from ..training.ranks import choose_device
+from .trust import check_trusted
+
+# Where the run's author kept things says nothing about this machine.
+_LOCAL_KEYS = ("device", "devices", "feed", "cache.dir", "cache.max_gb")
+_RELOCATABLE_KEYS = ("upstream", "head", "data", "speech")
+
+
+class Restored(NamedTuple):
+    result: Result
+    config: Config
+    upstream: Upstream
+    learner: Learner
+
+
+def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
+    """`overrides` may say where the run's files lie now, and which device and cache to use."""
+    result = read_result(run_dir)
+    test_sets = [f"test_sets.{name}" for name in result["config"]["test_sets"]]
+    only(overrides, [*_LOCAL_KEYS, *_RELOCATABLE_KEYS, *test_sets])
+    stored = {k: v for k, v in flatten(result["config"]).items() if k not in _LOCAL_KEYS}
+    config = resolve(stored | overrides)
+    if not trust:
+        named = {"upstream": "fbank", "head": "linear"}  # what the user names needs no asking
+        check_trusted(replace(config, **{key: named[key] for key in named if key in overrides}))
+
+    facts, card = result["upstream"], upstreams.resolve(config.upstream)
+    located = upstreams.locate(replace(card, revision=facts["revision"] or card.revision))
+    head = head_kind(config.head)
+    for key, now, then in [
+        ("upstream", located.fingerprint, facts["fingerprint"]),
+        ("head", head.fingerprint, result["training"]["head_fingerprint"]),
+    ]:
+        if now != then:
+            raise UserError(
+                f"{getattr(config, key)} is not the {key} that this run was trained with: its "
+                f"weights or code have changed. Name the original with {key}=, or train again."
+            )
+    device = choose_device(config.device)
+    upstream = Upstream(located, facts["precision"] if has_bf16(device) else "fp32", str(device))
+    learner = Learner(config, head, upstream, len(result["data"]["languages"]))
+    learner.load_run(run_dir)
+    if result["training"]["head_precision"] == "fp32":
+        learner.system.head_precision = "fp32"
+    return Restored(result, config, upstream, learner)

@@ -1,0 +1,1 @@
+"""Many cells at once: the grid, its plan, and the launchers that carry it out."""

@@ -1,0 +1,34 @@
+"""The end of a sweep, whichever launcher ran it: account for every cell, then publish."""
+
+from ...leaderboard.site import Site, build_site
+from ...tasks.progress import say
+from ..errors import RunError
+from ..features.space import unpin
+from ..locks import is_locked
+from ..tracking import track
+from .plan import Plan
+
+
+def close(plan: Plan) -> Site | None:
+    """Return the leaderboard, or None if no run has finished."""
+    account(plan)
+    done = [cell for cell in plan.cells if cell.is_trained]
+    if not done:
+        return None
+    site = build_site([plan.out], plan.site_folder)
+    for message in site.skipped:
+        say(message)
+    track(done)
+    return site
+
+
+def account(plan: Plan) -> None:
+    for pin in plan.pins:
+        unpin(plan.config.cache_dir, pin)
+    for cell in plan.cells:
+        if cell.is_done:
+            cell.slot.record("done", reason=None)
+        elif cell.slot.recorded_state != "failed" and not is_locked(cell.lock_path):
+            cell.slot.fail(
+                RunError("Its job ended early. See the log; the same command resumes it.")
+            )

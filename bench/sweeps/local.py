@@ -1,0 +1,124 @@
+"""`launcher=local`: a worker process for each GPU, or for each share of the CPU's cores."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from queue import Queue
+
+from ... import UserError
+from ...tasks.threads import num_cores
+from ..config import Config
+from ..errors import RunError
+from ..features.space import unpin
+from ..workers import call_in_workers
+from .plan import Job, Plan, Stage
+
+# One process uses about this many cores well; beyond it, separate cells scale better.
+_CORES_PER_WORKER = 8
+
+
+def launch(plan: Plan) -> None:
+    stages = plan.stages()
+    if not stages:
+        return
+    pool = _Pool(_environments(plan.config, sum(len(stage.training) for stage in stages)))
+    with ThreadPoolExecutor(pool.size) as threads:
+        try:
+            list(threads.map(pool.run_stage, stages))
+        finally:
+            pool.stop.set()
+
+
+def run_job(job: Job) -> None:
+    _Pool(_environments(job.cells[0].config, 1)).run(job)
+
+
+def _environments(config: Config, num_jobs: int) -> list[dict[str, str]]:
+    """What each worker may use, as environment variables."""
+    gpus = _visible_gpus(config)
+    if gpus and len(gpus) < config.devices:
+        raise UserError(f"devices={config.devices}, but there are {len(gpus)} GPUs. Lower it.")
+    capacity = len(gpus) // config.devices if gpus else max(1, num_cores() // _CORES_PER_WORKER)
+    size = min(config.workers or capacity, num_jobs)
+    environments = []
+    for worker in range(size):
+        threads = max(1, num_cores() // (size * config.devices))
+        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+        if gpus and config.device in ("auto", "cuda"):
+            first = worker % capacity * config.devices
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + config.devices])
+        if size * config.devices > 1:
+            environment["TTY_COMPATIBLE"] = "0"  # several bars would overwrite each other
+        environments.append(environment)
+    return environments
+
+
+def _visible_gpus(config: Config) -> list[str]:
+    if config.device == "cpu":
+        return []
+    import torch
+
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return listed[: count if config.device in ("auto", "cuda") else min(count, config.devices)]
+
+
+class _Pool:
+    def __init__(self, environments: list[dict[str, str]]) -> None:
+        self.size, self.stop = len(environments), threading.Event()
+        self._free: Queue[dict[str, str]] = Queue()
+        for environment in environments:
+            self._free.put(environment)
+
+    def run_stage(self, stage: Stage) -> None:
+        jobs = stage.training
+        if self.size == 1 or len(jobs) == 1:
+            self.run(Job(stage.cells, stage.cells))  # one process loads the upstream once
+            return
+        try:
+            if stage.extraction:
+                self._call(stage.extraction)
+            with ThreadPoolExecutor(self.size) as threads:
+                list(threads.map(self.run, jobs))
+        finally:
+            unpin(stage.cells[0].config.cache_dir, stage.pin)
+
+    def run(self, job: Job) -> None:
+        """If the worker dies, the cells it was on are tried alone and the rest go on."""
+        cells = [cell for cell in job.cells if cell.slot.recorded_state != "failed"]
+        cells = [cell for cell in cells if not cell.is_done]
+        if not cells or not (status := self._call(replace(job, cells=cells))) or self.stop.is_set():
+            return
+        unfinished = [c for c in cells if not c.is_done and c.slot.recorded_state != "failed"]
+        suspects = [cell for cell in unfinished if cell.slot.recorded_state == "running"]
+        if (
+            len(cells) == 1
+            or len(suspects) == 1
+            or len(unfinished) == len(cells) > len(suspects) == 0
+        ):
+            for cell in suspects or unfinished:
+                cell.slot.fail(RunError(_death(status)))
+        else:
+            for cell in suspects:
+                cell.slot.record("pending")
+                self.run(Job([cell], [cell]))
+        self.run(replace(job, cells=unfinished))
+
+    def _call(self, job: Job) -> int:
+        environment = self._free.get()
+        try:
+            num_ranks = job.peers[0].config.devices if job.cells else 1
+            return (
+                1 if self.stop.is_set() else call_in_workers(job, num_ranks, environment, self.stop)
+            )
+        finally:
+            self._free.put(environment)
+
+
+def _death(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The worker was killed, most likely for memory. Try a lower train.batch_size."
+    cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    return f"The worker crashed ({cause}). `lidbench run` on this cell shows its output."

@@ -1,0 +1,112 @@
+"""`launcher=slurm`: extraction jobs, then arrays of cells, then a job for the leaderboard."""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError
+from submitit.helpers import Checkpointable
+
+from ... import UserError
+from ...tasks.progress import say
+from ..config import Config
+from .closing import close
+from .local import run_job
+from .plan import Plan
+
+_CLOSING_JOB = {"cpus_per_task": 1, "gpus_per_node": None}
+_POLL_SECONDS = 5
+
+
+class _Requeued(Checkpointable):
+    """At the time limit or on pre-emption submitit queues the same call again, which resumes."""
+
+    def __call__(self, function: Callable[[], object]) -> None:
+        function()
+
+
+def check_available(config: Config) -> None:
+    if config.launcher == "slurm" and not shutil.which("sbatch"):
+        raise UserError("launcher=slurm needs sbatch. Run this on a login node of the cluster.")
+
+
+def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
+    """Submit everything and return the job ids. Nothing depends on this process afterwards."""
+    submitted: list[Any] = []
+    try:
+        arrays = []
+        for stage in plan.stages():
+            name, before = stage.cells[0].card.name, []
+            if stage.extraction:
+                before = _submit(plan, f"extract-{name}", [stage.extraction], [], submitted)
+            jobs = stage.training
+            # Inside its allocation, the local launcher gives a job its ranks and survives a crash.
+            calls = [partial(run_job, job) for job in jobs]
+            tasks = _submit(plan, f"train-{name}", calls, before, submitted)
+            arrays += tasks
+            for job, task in zip(jobs, tasks, strict=True):
+                for cell in job.cells:
+                    log = str(task.paths.stderr)
+                    cell.slot.note(reason=f"Submitted as Slurm job {task.job_id}.", log=log)
+        if closes:
+            _submit(plan, "leaderboard", [partial(close, plan)], arrays, submitted, **_CLOSING_JOB)
+    except FailedJobError as error:
+        for job in submitted:
+            job.cancel(check=False)
+        raise UserError(
+            f"Slurm refused the sweep: {str(error).strip()}\nCheck the slurm.* keys."
+        ) from error
+    ids = _array_ids(submitted)
+    say(f"Submitted Slurm jobs {', '.join(ids)}. Follow them with: lidbench status {plan.out}")
+    while wait and _any_queued(ids):
+        time.sleep(_POLL_SECONDS)
+    return ids
+
+
+def _submit(
+    plan: Plan,
+    name: str,
+    functions: Sequence[Callable[[], object]],
+    after: list[Any],
+    submitted: list[Any],
+    **overrides: Any,
+) -> list[Any]:
+    slurm = plan.config.slurm
+    executor = submitit.SlurmExecutor(plan.out / ".slurm", max_num_timeout=slurm.max_requeues)
+    gpus = 0 if plan.config.device == "cpu" else slurm.gpus and max(slurm.gpus, plan.config.devices)
+    parameters = {
+        "job_name": f"lidbench-{name}",
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "time": slurm.minutes,
+        "mem": f"{round(slurm.memory_gb * 1024)}M",
+        "cpus_per_task": slurm.cpus,
+        "gpus_per_node": gpus or None,
+        "setup": slurm.setup,
+        "array_parallelism": slurm.array_limit,
+        # `afterany`, so that one failure stops neither the other cells nor the leaderboard.
+        "dependency": ":".join(["afterany", *_array_ids(after)]) if after else None,
+        "signal_delay_s": min(90, slurm.minutes * 15),
+        "additional_parameters": {"requeue": True},
+    }
+    executor.update_parameters(
+        **{k: v for k, v in (parameters | overrides).items() if v is not None}
+    )
+    jobs = executor.map_array(_Requeued(), functions)
+    submitted += jobs
+    return jobs
+
+
+def _array_ids(jobs: list[Any]) -> list[str]:
+    return list(dict.fromkeys(job.job_id.partition("_")[0] for job in jobs))
+
+
+def _any_queued(ids: list[str]) -> bool:
+    """Asks the queue itself, since clusters without accounting have no `sacct`."""
+    queue = subprocess.run(["squeue", "--me", "-h", "-o", "%F"], capture_output=True, text=True)
+    return queue.returncode != 0 or not set(ids).isdisjoint(queue.stdout.split())

@@ -1,0 +1,117 @@
+"""One cell's model and everything about its training that must survive an interruption."""
+
+import pickle
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ... import UserError
+from ...leaderboard.record import WEIGHTS_FILE, Epoch
+from ...tasks.files import atomic
+from ...tasks.progress import say
+from ...upstreams.seeding import seeded
+from ...upstreams.upstream import Upstream
+from ..config import Config
+from ..heads import HeadKind
+from .system import System
+from .tuning import set_training, unfreeze
+
+
+@dataclass
+class Progress:
+    next_step: int = 0
+    epoch_loss: float = 0.0
+    """Summed over the updates of the epoch so far."""
+    history: list[Epoch] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def best(self) -> Epoch:
+        return min(self.history, key=lambda epoch: epoch["dev_loss"])
+
+
+class Learner(nn.Module):
+    def __init__(
+        self, config: Config, head: HeadKind, upstream: Upstream, num_classes: int
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.progress = Progress()
+        self.error: Exception | None = None
+        self.best_weights: dict[str, Tensor] = {}
+        with seeded(config.seed):
+            self.system = System(config, head, upstream, num_classes).to(upstream.device)
+            # A frozen upstream is no submodule, so nothing can switch it to train mode or save it.
+            self.upstream = None if config.frozen else upstream
+            tuned = [] if config.frozen else unfreeze(upstream, config, self.system.indices)
+        groups = [{"params": list(self.system.parameters()), "lr": config.train.lr}]
+        if tuned:
+            groups.append({"params": tuned, "lr": config.train.upstream_lr})
+        self.optimizer = torch.optim.Adam(groups, fused=True)
+        self.set_mode(training=False)
+
+    @property
+    def num_trained_parameters(self) -> int:
+        return sum(p.numel() for p in self.parameters() if p.requires_grad)
+
+    def set_mode(self, training: bool, epoch: int = 0) -> None:
+        """During the head's warm-up the upstream stays in eval mode, and so gets no gradient."""
+        self.system.train(training)
+        if self.upstream is not None:
+            set_training(
+                self.upstream, training and epoch >= (self.config.train.warmup_epochs or 0)
+            )
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Copies of all that training changes: no frozen weight of the upstream is among them."""
+        frozen = {
+            name
+            for name, parameter in self.named_parameters(remove_duplicate=False)
+            if name.startswith("upstream.") and not parameter.requires_grad
+        }
+        return {
+            name: tensor.to("cpu", copy=True).contiguous()
+            for name, tensor in self.state_dict().items()
+            if name not in frozen
+        }
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        if differing := weights.keys() ^ self.trained_weights().keys():
+            raise RuntimeError(f"the stored and the built model differ in {min(differing)}")
+        self.load_state_dict(weights, strict=False)
+
+    def load_run(self, run_dir: Path) -> None:
+        path = run_dir / WEIGHTS_FILE
+        try:
+            self.load_weights(load_file(path))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot load {path} ({error}). Delete the run and repeat it."
+            ) from error
+
+    def save(self, path: Path) -> None:
+        state = {
+            "weights": self.trained_weights(),
+            "best_weights": self.best_weights,
+            "optimizer": self.optimizer.state_dict(),
+            "progress": asdict(self.progress),
+        }
+        with atomic(path) as scratch:
+            torch.save(state, scratch)
+
+    def resume(self, path: Path) -> None:
+        if not path.exists():
+            return
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+            say(f"The checkpoint {path} is damaged, so this cell starts again.")
+            return
+        self.load_weights(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.best_weights, self.progress = state["best_weights"], Progress(**state["progress"])
+        say(f"Resuming from step {self.progress.next_step:,}.")

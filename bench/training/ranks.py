@@ -1,0 +1,55 @@
+"""This process's place among those that train one cell together. Alone, it is rank 0 of 1."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from ... import UserError
+from ..workers import RENDEZVOUS_VARIABLE
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        position = (device.index or 0) + index()
+        if position >= torch.cuda.device_count():
+            raise UserError(
+                f"GPU {position} was asked for, but torch sees {torch.cuda.device_count()}. "
+                "Lower devices=, or use device=cpu."
+            )
+        device = torch.device("cuda", position)
+        torch.cuda.set_device(device)
+    return device
+
+
+def join(device: torch.device) -> None:
+    """Meet the other ranks through a file, so that no port is opened to the network for it."""
+    if count() > 1 and not distributed.is_initialized():
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            init_method=f"file://{os.environ[RENDEZVOUS_VARIABLE]}",
+            rank=index(),
+            world_size=count(),
+            timeout=timedelta(days=2),  # one rank may extract a corpus while the others wait
+        )
+
+
+def count() -> int:
+    return int(os.environ["WORLD_SIZE"]) if RENDEZVOUS_VARIABLE in os.environ else 1
+
+
+def index() -> int:
+    return int(os.environ["LOCAL_RANK"]) if RENDEZVOUS_VARIABLE in os.environ else 0
+
+
+def gather(item: Any) -> list[Any]:
+    """Every rank's item, in rank order."""
+    items = [item] * count()
+    if count() > 1:
+        distributed.all_gather_object(items, item)
+    return items

@@ -1,0 +1,56 @@
+"""The batches of a whole training run, as a pure function of the data, settings and seed."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import UserError
+from ...tasks.protocol import TaskData
+from ...tasks.sampling import TwoLevelSampler, shuffled
+from ..config import Config
+from . import ranks
+
+
+class Step(NamedTuple):
+    number: int
+    """Counted over all epochs."""
+    epoch: int
+    rows: np.ndarray
+    """This rank's windows."""
+    loss_scale: float
+    """Makes the summed loss a mean over the whole update, across steps and ranks."""
+    updates: bool
+    ends_epoch: bool
+
+
+class Schedule:
+    def __init__(self, data: TaskData, config: Config) -> None:
+        train = config.train
+        self._rows, self._seed, self._accumulate = data.rows("train"), config.seed, train.accumulate
+        if len(self._rows) < train.accumulate * ranks.count():
+            raise UserError(f"Train has only {len(self._rows)} windows. Lower train.accumulate.")
+        # Equal updates, so that no small last one gives a noisy gradient or batch norm.
+        num_updates = -(-len(self._rows) // (train.batch_size * train.accumulate))
+        self._num_updates = min(num_updates, len(self._rows) // (train.accumulate * ranks.count()))
+        self.steps_per_epoch = self._num_updates * train.accumulate
+        self._order = partial(shuffled, len(self._rows))
+        if train.language_exponent is not None and train.source_exponent is not None:
+            clips = data.windows.clip[self._rows]
+            sources = data.clips["source"].fill_null("").rank("dense").to_numpy()[clips]
+            exponents = train.language_exponent, train.source_exponent
+            self._order = TwoLevelSampler(data.labels[clips], sources.astype(np.int64), *exponents)
+
+    def steps(self, first_step: int, num_epochs: int) -> Iterator[Step]:
+        rank, num_ranks = ranks.index(), ranks.count()
+        for epoch in range(first_step // self.steps_per_epoch, num_epochs):
+            number, last = epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch - 1
+            order = self._rows[self._order(self._seed, epoch)]
+            for update in np.array_split(order, self._num_updates):
+                for part, rows in enumerate(np.array_split(update, self._accumulate), 1):
+                    if number >= first_step:
+                        own_rows = np.ascontiguousarray(rows[rank::num_ranks])
+                        scale, updates = num_ranks / len(update), part == self._accumulate
+                        yield Step(number, epoch, own_rows, scale, updates, number == last)
+                    number += 1

@@ -1,0 +1,121 @@
+"""Which of an upstream's weights train in each finetuning mode."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ... import UserError
+from ...upstreams.contract import probe_wave
+from ...upstreams.fast.encoder import PackedEncoder
+from ...upstreams.upstream import Upstream
+from ..config import Config
+
+_QUERY_AND_VALUE = r"(.*\.)?(q_proj|v_proj|linear_q|linear_v|query|value)"
+
+
+def unfreeze(upstream: Upstream, config: Config, indices: tuple[int, ...]) -> list[nn.Parameter]:
+    """Set up `config.tuning` on a frozen upstream and return the parameters that it trains."""
+    module = upstream.module
+    if config.tuning == "lora":
+        _add_lora(upstream, config.train.lora_rank or 0)
+    elif config.tuning == "full":
+        module.requires_grad_(True)
+        for part in _fixed_positions(module) + ([] if config.train.cnn else _cnn(module)):
+            part.requires_grad_(False)
+    else:
+        for part in _top(upstream, int(config.tuning.removeprefix("top-"))):
+            part.requires_grad_(True)
+    if config.train.checkpointing:
+        _recompute_activations(upstream)
+    return _reached_by_gradients(upstream, config.tuning, indices)
+
+
+def set_training(upstream: Upstream, training: bool) -> None:
+    """Train mode turns dropout on, but a batch norm that does not train keeps its statistics."""
+    upstream.train(training)
+    for module in upstream.modules():
+        if hasattr(module, "running_mean") and not any(
+            p.requires_grad for p in module.parameters()
+        ):
+            module.eval()
+
+
+def _blocks(upstream: Upstream) -> nn.ModuleList:
+    if isinstance(upstream.module, PackedEncoder):
+        return upstream.module.stack.layers
+    lists = [module for module in upstream.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise UserError(f"{upstream.name} keeps no blocks in an nn.ModuleList. Use tuning=full.")
+    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+
+
+def _top(upstream: Upstream, num_blocks: int) -> list[nn.Module]:
+    blocks = _blocks(upstream)
+    if num_blocks > len(blocks):
+        raise UserError(f"{upstream.name} has {len(blocks)} blocks. Use at most top-{len(blocks)}.")
+    module = upstream.module
+    final_norm = (
+        [module.stack.layer_norm] if isinstance(module, PackedEncoder) and module.pre_norm else []
+    )
+    return [*list(blocks)[-num_blocks:], *final_norm]
+
+
+def _cnn(module: nn.Module) -> list[nn.Module]:
+    return module.cnn if isinstance(module, PackedEncoder) else _named(module, "feature_extractor")
+
+
+def _fixed_positions(module: nn.Module) -> list[nn.Module]:
+    """Whisper's sinusoids are stored as a weight but are not learned."""
+    return _named(module, "embed_positions") if isinstance(module, PackedEncoder) else []
+
+
+def _named(module: nn.Module, name: str) -> list[nn.Module]:
+    return [part for path, part in module.named_modules() if path.rpartition(".")[2] == name]
+
+
+def _add_lora(upstream: Upstream, rank: int) -> None:
+    import peft
+
+    targets = [
+        path
+        for path, part in upstream.module.named_modules()
+        if isinstance(part, nn.Linear) and re.fullmatch(_QUERY_AND_VALUE, path)
+    ]
+    if not targets:
+        raise UserError(
+            f"{upstream.name} has no q_proj or v_proj layers for LoRA. Use tuning=top-N or full."
+        )
+    settings = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
+    peft.inject_adapter_in_model(settings, upstream.module)
+    upstream.eval()
+
+
+def _recompute_activations(upstream: Upstream) -> None:
+    if isinstance(upstream.module, PackedEncoder):
+        upstream.module.checkpointing = True
+        return
+    for block in _blocks(upstream):
+        forward: Any = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = forward
+
+
+def _reached_by_gradients(
+    upstream: Upstream, tuning: str, indices: tuple[int, ...]
+) -> list[nn.Parameter]:
+    """Leave frozen what the states do not depend on, such as a pretraining head."""
+    candidates = [parameter for parameter in upstream.parameters() if parameter.requires_grad]
+    with torch.enable_grad():
+        output = upstream([probe_wave()[:16_000]], indices)[0].sum()
+    if not (candidates and output.requires_grad):
+        raise UserError(
+            f"With tuning={tuning}, no gradient reaches the weights of {upstream.name}. "
+            "Run `lidbench upstream check` on it, or choose another tuning."
+        )
+    gradients = torch.autograd.grad(output, candidates, allow_unused=True)
+    for parameter, gradient in zip(candidates, gradients, strict=True):
+        parameter.requires_grad_(gradient is not None)
+    return [parameter for parameter in candidates if parameter.requires_grad]

@@ -1,0 +1,113 @@
+"""What could make a score mean less than it seems: shared voices, telling sources, leaked audio."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from . import audio
+from .audio import SAMPLE_RATE
+from .manifest import refuse
+
+# Neighbouring spans touch, and their times are rounded.
+_MIN_OVERLAP_SAMPLES = SAMPLE_RATE // 20
+_SILENCE_PEAK = 1e-3
+
+
+def audit(clips: pl.DataFrame) -> dict[str, Any]:
+    sizes = clips.group_by("split", "language").agg(
+        clips=pl.len(),
+        minutes=(pl.sum("seconds") / 60).round(2),
+        speakers=pl.col("speaker").drop_nulls().n_unique(),
+    )
+    speakers = {
+        split: set(names.drop_nulls())
+        for (split,), table in clips.partition_by("split", as_dict=True).items()
+        for names in [table["speaker"]]
+    }
+    shared = [
+        {"splits": [one, other], "speakers": len(both), "examples": sorted(both)[:5]}
+        for one, other in combinations(sorted(speakers), 2)
+        if (both := speakers[one] & speakers[other])
+    ]
+    return {
+        "sizes": sizes.sort("split", "language").to_dicts(),
+        "shared_speakers": shared,
+        "source_predicts_language": _source_accuracy(clips),
+    }
+
+
+def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
+    """Per split: the accuracy of guessing each source's commonest training language, and of
+    guessing the commonest overall."""
+    if clips["source"].is_null().all():
+        return {}
+    train = clips.filter(split="train")
+    commonest = pl.col("language").mode().sort().first()
+    overall = train.select(commonest).item()
+    guesses = train.group_by("source").agg(_guess=commonest)
+    scores = (
+        clips.join(guesses, on="source", how="left")
+        .group_by("split")
+        .agg(
+            accuracy=(pl.col("_guess").fill_null(overall) == pl.col("language")).mean(),
+            chance=(pl.col("language") == overall).mean(),
+        )
+    )
+    return {row.pop("split"): row for row in scores.sort("split").to_dicts()}
+
+
+def check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, int]:
+    """Count, per split, the clips that repeat training audio. A user's test split may have none."""
+    leaks = _overlapping_train(clips)
+    audible = [
+        any(_is_audible(*span)) for span in leaks.select("path", "first", "last").iter_rows()
+    ]
+    leaks = leaks.filter(pl.Series(audible, dtype=pl.Boolean))
+    refuse(
+        leaks.filter(~pl.col("split").is_in([*official_splits, "dev"])),
+        "These test clips repeat audio that is in train",
+        "Remove one copy of each, or keep the whole recording in one split.",
+        show="twin",
+    )
+    return dict(leaks.group_by("split").len().sort("split").iter_rows())
+
+
+def _overlapping_train(clips: pl.DataFrame) -> pl.DataFrame:
+    """For each other clip, the training span that starts before its end and reaches furthest."""
+    reach = pl.col("end_sample").cum_max().over("content")
+    train = (
+        clips.filter(split="train")
+        .sort("start_sample")
+        # What remains ends later the later it starts, so the last to start reaches furthest.
+        .filter(pl.col("end_sample") == reach)
+        .select(
+            "content",
+            twin_start="start_sample",
+            twin_end="end_sample",
+            twin=pl.format("the same audio as {}", "origin"),
+        )
+    )
+    margin = ((pl.col("end_sample") - pl.col("start_sample")) // 2).clip(1, _MIN_OVERLAP_SAMPLES)
+    return (
+        clips.filter(pl.col("split") != "train")
+        .select("origin", "split", "path", "content", "start_sample", "end_sample", margin=margin)
+        .with_columns(latest=pl.col("end_sample") - pl.col("margin"))
+        .sort("latest")
+        .join_asof(
+            train, left_on="latest", right_on="twin_start", by="content", check_sortedness=False
+        )
+        .filter(pl.col("twin_end") >= pl.col("start_sample") + pl.col("margin"))
+        .with_columns(
+            first=pl.max_horizontal("start_sample", "twin_start"),
+            last=pl.min_horizontal("end_sample", "twin_end"),
+        )
+    )
+
+
+def _is_audible(path: str, first: int, last: int) -> Iterator[bool]:
+    for start in range(first, last, 5 * SAMPLE_RATE):
+        wave = audio.read(path, start, min(last, start + 5 * SAMPLE_RATE))
+        yield bool(np.abs(wave).max() > _SILENCE_PEAK)

@@ -1,0 +1,246 @@
+"""From a corpus and a task to the exact clips and windows of an experiment."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from .. import UserError
+from .audit import audit, check_overlaps
+from .corpora import open_corpus
+from .definitions import TASKS
+from .files import digest
+from .index import AUDIO_KEY, index_audio
+from .manifest import FILE_COLUMNS
+from .splits import complete_splits, subset
+from .windows import Cuts, Windows, chunk, cover
+
+MAX_CLASSES = 5000
+# Slingua labels Mandarin songs `zh`; speech corpora often say `cmn`. Only ULID joins the two.
+_SAME_IN_ULID = {"cmn": "zho", "zho": "cmn"}
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The part of a config that decides the data."""
+
+    task: str
+    data: str
+    speech: str | None = None
+    test_sets: tuple[tuple[str, str], ...] = ()
+    minutes: float | None = None
+    hours: float | None = None
+    train_seconds: float = 20.0
+    eval_seconds: float = 20.0
+    vocals: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TaskData:
+    windows: Windows
+    languages: list[str]
+    facts: dict[str, Any]
+    """What a result records about its data."""
+
+    @property
+    def clips(self) -> pl.DataFrame:
+        return self.windows.clips
+
+    @property
+    def scored_splits(self) -> list[str]:
+        return [split for split in self.facts["splits"] if split != "train"]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each clip's index into `languages`, or -1 if its language is not trained."""
+        index = {language: position for position, language in enumerate(self.languages)}
+        return self.clips["language"].replace_strict(index, default=-1).to_numpy().astype(np.int64)
+
+    def rows(self, split: str) -> np.ndarray:
+        """The windows of a split."""
+        return np.flatnonzero((self.clips["split"] == split).to_numpy()[self.windows.clip])
+
+
+@dataclass
+class _Ledger:
+    """All that was done to the corpora on the way, for the result."""
+
+    cache_dir: Path
+    names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    excluded: Counter[str] = field(default_factory=Counter)
+    official_splits: set[str] = field(default_factory=set)
+
+    def keep(self, clips: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:
+        kept = clips.filter(condition)
+        self.excluded[reason] += len(clips) - len(kept)
+        return kept
+
+
+def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
+    ledger = _Ledger(cache_dir)
+    parts = [_main_corpus(spec, ledger)]
+    languages = sorted(parts[0].filter(split="train")["language"].unique())
+    if not 2 <= len(languages) <= MAX_CLASSES:
+        raise UserError(
+            f"Train has {len(languages):,} language(s), such as '{languages[0]}'; "
+            f"it needs between 2 and {MAX_CLASSES:,}. Check the language column of {spec.data}."
+        )
+    if spec.speech:
+        parts.append(_speech_corpus(spec.speech, languages, ledger))
+    for split, source in spec.test_sets:
+        if any((part["split"] == split).any() for part in parts):
+            raise UserError(f"The corpus already has a split '{split}'. Rename test_sets.{split}.")
+        parts.append(_test_set(split, source, TASKS[spec.task].domain, ledger))
+    clips = _in_fixed_order(_budgeted(pl.concat(parts, how="diagonal_relaxed"), spec, ledger))
+    if not clips.filter(split="dev")["language"].is_in(languages).any():
+        raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
+
+    findings = audit(clips) | {"overlapping_train": check_overlaps(clips, ledger.official_splits)}
+    cuts = _cut(clips, spec, ledger)
+    splits = _split_facts(clips)
+    if len(splits) == 2:
+        ledger.notes.append("There is no test split, so this run is not ranked.")
+    clips = clips.drop("_domain", "vocals", strict=False)
+    described = clips.drop("origin", *FILE_COLUMNS, strict=False)
+    facts = {
+        "name": "+".join(ledger.names),
+        "fingerprint": digest([_hash_rows(described), xxhash.xxh3_64_hexdigest(np.stack(cuts))]),
+        "languages": languages,
+        "splits": splits,
+        "excluded": dict(+ledger.excluded),
+        "notes": list(dict.fromkeys(ledger.notes)),
+        "audit": findings,
+    }
+    return TaskData(Windows(clips, *cuts), languages, facts)
+
+
+def _main_corpus(spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:
+    task, corpus = TASKS[spec.task], open_corpus(spec.data)
+    clips = corpus.clips
+    if task.track and has_tracks(clips):
+        listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
+        clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")
+    clips = _with_audio_and_splits(clips, ledger)
+    ledger.names.append(corpus.name)
+    ledger.excluded.update(corpus.excluded)
+    if corpus.official:
+        ledger.official_splits.update(clips["split"].unique())
+    return clips.with_columns(_domain=pl.lit(task.domain))
+
+
+def has_tracks(clips: pl.DataFrame) -> bool:
+    """Whether `track` holds training lists; in a music corpus it may well hold song titles."""
+    lists = "^(10min|1h|10min 1h|1h 10min)$"
+    return "track" in clips.columns and clips["track"].cast(pl.String).str.contains(lists).any()
+
+
+def _speech_corpus(source: str, languages: list[str], ledger: _Ledger) -> pl.DataFrame:
+    corpus = open_corpus(source)
+    renames = {a: b for a, b in _SAME_IN_ULID.items() if b in languages and a not in languages}
+    clips = corpus.clips.with_columns(pl.col("language").replace(renames))
+    clips = ledger.keep(clips, pl.col("language").is_in(languages), "speech in an unsung language")
+    if clips.is_empty():
+        raise UserError(f"{source} has no speech in {', '.join(languages)}. Check its labels.")
+    if unspoken := sorted(set(languages) - set(clips["language"].unique())):
+        ledger.notes.append(f"There is no speech in {', '.join(unspoken)}.")
+    split = pl.col("split")
+    clips = _with_audio_and_splits(clips, ledger).with_columns(
+        split=pl.when(split.is_in(["train", "dev"])).then(split).otherwise("speech_" + split),
+        _domain=pl.lit("speech"),
+    )
+    ledger.names.append(corpus.name)
+    ledger.excluded.update(corpus.excluded)
+    if corpus.official:
+        ledger.official_splits.update(name for name in clips["split"].unique() if name != "train")
+    return clips
+
+
+def _test_set(split: str, source: str, domain: str, ledger: _Ledger) -> pl.DataFrame:
+    corpus = open_corpus(source)
+    is_test = ~pl.col("split").is_in(["train", "dev"]).fill_null(False)
+    clips = ledger.keep(corpus.clips, is_test, f"train or dev of {split}")
+    if clips.is_empty():
+        raise UserError(f"{source} has only train and dev rows. Give test_sets.{split} test clips.")
+    ledger.excluded.update(corpus.excluded)
+    clips = index_audio(clips, ledger.cache_dir)
+    return clips.with_columns(split=pl.lit(split), _domain=pl.lit(domain))
+
+
+def _with_audio_and_splits(clips: pl.DataFrame, ledger: _Ledger) -> pl.DataFrame:
+    clips, notes = complete_splits(index_audio(clips, ledger.cache_dir))
+    ledger.notes += notes
+    return clips
+
+
+def _budgeted(clips: pl.DataFrame, spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:
+    minutes = spec.minutes
+    if minutes is None and not has_tracks(clips):
+        minutes = TASKS[spec.task].track_minutes
+    if minutes is None and spec.hours is None:
+        return clips
+    train = clips.filter(split="train")
+    held = train.group_by("language").agg(minutes=pl.sum("seconds") / 60).sort("language")
+    short = [f"{name} ({has:.1f})" for name, has in held.iter_rows() if has < 0.99 * (minutes or 0)]
+    if short:
+        ledger.notes.append(f"Less than {minutes:g} minutes of training audio: {', '.join(short)}.")
+    if (hours := held["minutes"].sum() / 60) < 0.99 * (spec.hours or 0):
+        ledger.notes.append(f"Train has {hours:.1f} hours, less than the {spec.hours:g} asked for.")
+    kept = subset(train, minutes, spec.hours)
+    ledger.excluded["beyond the training budget"] += len(train) - len(kept)
+    return pl.concat([kept, clips.filter(pl.col("split") != "train")])
+
+
+def _in_fixed_order(clips: pl.DataFrame) -> pl.DataFrame:
+    """Train in an order set by the audio, so that re-sorting a manifest changes no result."""
+    train = clips.filter(split="train").sort(*AUDIO_KEY, "language")
+    return pl.concat([train, clips.filter(pl.col("split") != "train")], rechunk=True)
+
+
+def _cut(clips: pl.DataFrame, spec: DataSpec, ledger: _Ledger) -> Cuts:
+    clips = clips.drop("clip", "first", "last", strict=False).with_row_index("clip")
+    train = clips.filter(split="train")
+    if spec.vocals:
+        from .sung_spans import sung_spans  # the detector's filters are slow to import
+
+        spans, notes = sung_spans(train.filter(_domain="singing"), ledger.cache_dir)
+        ledger.notes += notes
+        spoken = train.filter(_domain="speech").with_columns(
+            first="start_sample", last="end_sample"
+        )
+        train_cuts = chunk(pl.concat([spans, spoken.select(spans.columns)]), spec.train_seconds)
+    else:
+        train_cuts = cover(train, spec.train_seconds)
+    other_cuts = cover(clips.filter(pl.col("split") != "train"), spec.eval_seconds)
+    clip, start, end = map(np.concatenate, zip(train_cuts, other_cuts, strict=True))
+    return clip, start, end
+
+
+def _split_facts(clips: pl.DataFrame) -> dict[str, dict[str, Any]]:
+    tables = {split: table for (split,), table in clips.partition_by("split", as_dict=True).items()}
+    trained = set(tables["train"]["speaker"].drop_nulls())
+    facts = {}
+    for split in ["train", "dev", *sorted(tables.keys() - {"train", "dev"})]:
+        table = tables[split]
+        speakers = set(table["speaker"].drop_nulls())
+        facts[split] = {
+            "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language")),
+            "clips": len(table),
+            "minutes": round(table["seconds"].sum() / 60, 2),
+            "speakers": len(speakers),
+            "speakers_seen_in_train": len(speakers & trained),
+            "domain": table["_domain"].min(),
+        }
+    return facts
+
+
+def _hash_rows(table: pl.DataFrame) -> str:
+    """The same for the same cells, whatever the order of rows and columns."""
+    cells = [pl.col(name).cast(pl.String).fill_null("") for name in sorted(table.columns)]
+    lines = table.select(pl.concat_str(cells, separator="\t").sort().str.join("\n"))
+    return xxhash.xxh3_64_hexdigest(lines.item().encode())

@@ -1,0 +1,101 @@
+"""Windows: the stretches of audio that an upstream sees, cut before it so all feeds agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from scipy.special import log_softmax
+
+from . import audio
+from .audio import SAMPLE_RATE
+from .index import AUDIO_KEY
+
+
+@dataclass(frozen=True)
+class Windows:
+    clips: pl.DataFrame
+    clip: np.ndarray
+    """Each window's row in `clips`."""
+    start_sample: np.ndarray
+    end_sample: np.ndarray
+
+    @classmethod
+    def covering(cls, clips: pl.DataFrame, max_seconds: float) -> "Windows":
+        """Cut every clip into equal windows that cover each sample once."""
+        return cls(clips, *cover(clips.with_row_index("clip"), max_seconds))
+
+    def __len__(self) -> int:
+        return len(self.clip)
+
+    @cached_property
+    def num_samples(self) -> np.ndarray:
+        return self.end_sample - self.start_sample
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return self.clips["path"].to_list()
+
+    def keys(self) -> pl.DataFrame:
+        columns = self.clips["content"].gather(self.clip), self.start_sample, self.end_sample
+        return pl.DataFrame(dict(zip(AUDIO_KEY, columns, strict=True)))
+
+    def read(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+        return [
+            audio.read(self._paths[self.clip[row]], self.start_sample[row], self.end_sample[row])
+            for row in rows
+        ]
+
+    def clip_ids(self, rows: np.ndarray) -> pl.Series:
+        return self.clips["id"].gather(self.clip[rows])
+
+    def combine(self, rows: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
+        """One score per clip, in clip order: its windows' mean log-probabilities, renormalised."""
+        _, position, counts = np.unique(self.clip[rows], return_inverse=True, return_counts=True)
+        sums = np.zeros((len(counts), log_probabilities.shape[1]))
+        np.add.at(sums, position, log_probabilities)
+        return log_softmax(sums / counts[:, None], axis=1)
+
+
+Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Clip rows, start samples and end samples."""
+
+
+def cover(spans: pl.DataFrame, max_seconds: float) -> Cuts:
+    clip, start, end = _columns(spans, "clip", "start_sample", "end_sample")
+    counts = -((start - end) // round(max_seconds * SAMPLE_RATE))
+    span, position = _expand(counts)
+    start, length, counts = start[span], (end - start)[span], counts[span]
+    return (
+        clip[span],
+        start + length * position // counts,
+        start + length * (position + 1) // counts,
+    )
+
+
+def chunk(spans: pl.DataFrame, seconds: float) -> Cuts:
+    """Chunks of exactly `seconds`, spread evenly over each span from `first` to `last` sample.
+
+    A chunk may reach beyond a short span but never beyond its clip, so a short clip stays whole.
+    """
+    clip, first, last, start, end = _columns(
+        spans, "clip", "first", "last", "start_sample", "end_sample"
+    )
+    size = round(seconds * SAMPLE_RATE)
+    counts = np.maximum(1, (last - first + size // 2) // size)
+    span, position = _expand(counts)
+    slack, counts = (last - first - size)[span], counts[span]
+    offset = np.where(counts == 1, slack // 2, slack * position // np.maximum(1, counts - 1))
+    starts = np.maximum(start[span], np.minimum(first[span] + offset, end[span] - size))
+    return clip[span], starts, np.minimum(starts + size, end[span])
+
+
+def _columns(table: pl.DataFrame, *names: str) -> list[np.ndarray]:
+    return [table[name].cast(pl.Int64).to_numpy() for name in names]
+
+
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each of `counts.sum()` items, its span and its position within that span."""
+    span = np.repeat(np.arange(len(counts)), counts)
+    return span, np.arange(len(span)) - (np.cumsum(counts) - counts)[span]
