@@ -74,6 +74,11 @@ class Contest:
         return self.rows[0].result
 
     @property
+    def new_voices_first(self) -> list[Ranking]:
+        """On voices heard in training a system can score without knowing the language."""
+        return sorted(self.rankings, key=lambda r: r.facts["speakers_seen_in_train"] > 0)
+
+    @property
     def train_minutes(self) -> float:
         return self.result["data"]["splits"]["train"]["minutes"]
 

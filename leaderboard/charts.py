@@ -68,7 +68,7 @@ class Forest(Chart):
 
 
 def contest_charts(contest: Contest, board: Board) -> Iterator[Chart]:
-    main = contest.rankings[0]
+    main = contest.new_voices_first[0]
     styles = _styles(main, board)
     is_main_contest = any(family[0] is contest for family in board.families)
     if is_main_contest and len(main.entries) > 1:
@@ -108,7 +108,7 @@ def _styles(ranking: Ranking, board: Board) -> dict[str, int]:
         names = dict.fromkeys(system_name(entry.row) for entry in of.entries)
         return [name for name in names if name != BASELINE][: _MAX_STYLES - 1]
 
-    earlier = [name for family in board.families for name in best(family[0].rankings[0])]
+    earlier = [name for family in board.families for name in best(family[0].new_voices_first[0])]
     order = list(dict.fromkeys(earlier + best(ranking)))
     styles = {BASELINE: 0}
     for name in sorted(best(ranking), key=order.index):

@@ -111,7 +111,7 @@ def _plot(figure: Figure, axes: Axes, chart: Plot) -> None:
     margin = width * (0.18 if chart.joined else 0.07)
     axes.set(xlim=(min(places) - margin, max(places) + margin))
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-    axes.locator_params(axis="y", nbins=5, steps=[1, 2, 5, 10])
+    axes.locator_params(axis="y", nbins=6, steps=[1, 2, 5, 10])
     axes.grid(axis="y")
     figure.legend(
         handles, labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9,

@@ -126,7 +126,8 @@ def differences(estimates: Sequence[Estimate]) -> Differences:
     # If every group shows the same gap, the sign test is all that can be said.
     constant = variance <= _NO_VARIANCE
     sign_test = np.where(np.abs(difference) < 1e-12, 1.0, 2.0 ** (1 - groups))
-    return Differences(difference, np.where(constant, 0, margin), np.where(constant, sign_test, p))
+    margin = np.where(constant, np.abs(difference) * (sign_test >= ALPHA), margin)
+    return Differences(difference, margin, np.where(constant, sign_test, p))
 
 
 def holm(p: np.ndarray) -> np.ndarray:

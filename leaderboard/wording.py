@@ -95,7 +95,7 @@ def resampling(ranking: Ranking) -> str:
     if summary["too_few"]:
         text += f" With only {summary['too_few']}, results hold for these voices only."
     elif summary["unit"] == "clips":
-        text += " No speaker or recording groups the clips; if voices repeat, they are too narrow."
+        text += " No speakers are named, so intervals are too narrow if voices repeat."
     if min(seeds) == 1:
         text += " A row with one seed leaves out the variation between seeds."
     return text

@@ -38,7 +38,8 @@ def only_row_page(out):
 
 
 def test_the_first_screen_says_who_wins(built):
-    card = re.search(r"<article.*?</article>", (built / "index.html").read_text(), re.DOTALL)[0]
+    unseen, card = re.findall(r"<article.*?</article>", (built / "index.html").read_text(), re.S)
+    assert "test_ood" in unseen
     leader, second = json.loads((built / "leaderboard.json").read_text())["rows"][:2]
     assert f">{leader['name']}<" in card
     assert f"{100 * second['gap_to_leader']:.1f} ±" in card
@@ -214,3 +215,10 @@ def test_a_scale_curve_keeps_one_head(tmp_path):
     (curve,) = list(contest_charts(board.contests[0], board))[-1].series
     assert len(curve.points) == 2
     assert curve.points[0].value < curve.points[1].value < 90
+
+
+def test_an_exact_tie_headlines_no_one(tmp_path):
+    for name in ("a", "b"):
+        make_run(tmp_path / "runs", name, 20.0)
+    page = build_site([tmp_path / "runs"], tmp_path / "site").page.read_text()
+    assert "<h2>A tie of 2</h2>" in page

@@ -126,3 +126,9 @@ def test_what_is_resampled(num_speakers, recordings, expected):
     clips = clip_table(60, num_speakers, content=pl.Series(np.arange(60) % recordings).cast(str))
     groups = Scores(clips, LANGUAGES).groups()
     assert (groups.unit, len(set(groups.index)), groups.too_few) == expected
+
+
+def test_three_clips_to_none_prove_nothing():
+    tests = statistics.differences([accuracy(np.arange(3), np.full(3, hit)) for hit in (1, 0)])
+    assert tests.p[0, 1] == pytest.approx(stats.binomtest(3, 3).pvalue)
+    assert tests.difference[0, 1] - tests.margin[0, 1] <= 0
