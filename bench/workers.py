@@ -12,6 +12,7 @@ from pathlib import Path
 import cloudpickle
 
 RENDEZVOUS_VARIABLE = "LIDBENCH_RENDEZVOUS"
+NUM_RANKS_VARIABLE = "LIDBENCH_NUM_RANKS"  # Lightning deletes WORLD_SIZE when it has finished
 _POLL_SECONDS = 0.05
 
 
@@ -55,7 +56,7 @@ def _rank_variables(rank: int, num_ranks: int, folder: str) -> dict[str, str]:
     return {
         RENDEZVOUS_VARIABLE: str(Path(folder, "rendezvous")),
         "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(num_ranks),
+        NUM_RANKS_VARIABLE: str(num_ranks),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

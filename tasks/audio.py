@@ -114,7 +114,8 @@ class _Sndfile:
             declared, present = map(int, sizes.groups())
             is_placeholder = declared >= 0x7FFF0000  # written by programs that stream to a pipe
             return declared > present + 1 and not is_placeholder
-        return decoded_frames < self._file.frames - self.rate
+        ends_inside_a_page = "lacks an end-of-stream" in log and "Junk after the last page" in log
+        return ends_inside_a_page or decoded_frames < self._file.frames - self.rate
 
 
 class _FFmpeg:

@@ -107,10 +107,11 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     if len(splits) == 2:
         ledger.notes.append("There is no test split, so this run is not ranked.")
     clips = clips.drop("_domain", "vocals", strict=False)
+    train_cuts = np.stack([cut[cuts[0] < splits["train"]["clips"]] for cut in cuts])
     described = clips.drop("origin", *FILE_COLUMNS, strict=False)
     facts = {
         "name": "+".join(ledger.names),
-        "fingerprint": digest([_hash_rows(described), xxhash.xxh3_64_hexdigest(np.stack(cuts))]),
+        "fingerprint": digest([_hash_rows(described), xxhash.xxh3_64_hexdigest(train_cuts)]),
         "languages": languages,
         "splits": splits,
         "excluded": dict(+ledger.excluded),

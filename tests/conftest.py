@@ -19,3 +19,20 @@ def own_folders(tmp_path, monkeypatch):
 def toy(tmp_path_factory):
     """The manifest of a small corpus that tests must not change."""
     return toy_manifest(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def seen(tmp_path, monkeypatch):
+    """Returns the lengths of the clips that the spy upstream has had since it was last asked."""
+    log = tmp_path / "seen"
+    monkeypatch.setenv("SPY_CLIPS", str(log))
+
+    def corpus_clips():
+        from lidbench.upstreams.contract import probe_wave
+
+        lengths = list(map(int, log.read_text().split())) if log.exists() else []
+        log.unlink(missing_ok=True)
+        probe = len(probe_wave())
+        return [length for length in lengths if length not in (probe, 2 * probe, probe // 4)]
+
+    return corpus_clips

@@ -74,3 +74,14 @@ def fetch_or_skip(name):
         return locate(resolve(name))
     except UnavailableError as error:
         pytest.skip(str(error))
+
+
+def spy(name):
+    return f"{Path(__file__).with_name('spies.py')}:{name}"
+
+
+def log_probabilities(result, split="test"):
+    import polars as pl
+
+    table = pl.read_parquet(Path(result["run_dir"], "scores", f"{split}.parquet"))
+    return table.select("^logp_.*$").to_numpy()

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from ... import UserError
-from ..workers import RENDEZVOUS_VARIABLE
+from ..workers import NUM_RANKS_VARIABLE, RENDEZVOUS_VARIABLE
 
 
 def choose_device(name: str) -> torch.device:
@@ -40,11 +40,11 @@ def join(device: torch.device) -> None:
 
 
 def count() -> int:
-    return int(os.environ["WORLD_SIZE"]) if RENDEZVOUS_VARIABLE in os.environ else 1
+    return int(os.environ.get(NUM_RANKS_VARIABLE, 1))
 
 
 def index() -> int:
-    return int(os.environ["LOCAL_RANK"]) if RENDEZVOUS_VARIABLE in os.environ else 0
+    return int(os.environ["LOCAL_RANK"]) if count() > 1 else 0
 
 
 def gather(item: Any) -> list[Any]:

@@ -1,0 +1,131 @@
+import os
+
+import av
+import numpy as np
+import pytest
+from helpers import tone, toy_rows, write_audio, write_rows
+
+from lidbench import UserError
+from lidbench.tasks import audio
+from lidbench.tasks.index import index_audio
+from lidbench.tasks.manifest import read_manifest
+
+
+def sweep(rate, seconds=4.0):
+    """Band-limited and never repeating, so that a shift in time shows."""
+    time = np.arange(round(seconds * rate)) / rate
+    return (0.5 * np.sin(2 * np.pi * (100 * time + 100 * time**2))).astype(np.float32)
+
+
+def write_with_ffmpeg(path, wave, rate, codec):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(wave[None], format="flt", layout="mono")
+        frame.rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
+def write(folder, name, rate):
+    codec = {"m4a": "aac", "webm": "libopus"}.get(name.rpartition(".")[2])
+    if codec:
+        return write_with_ffmpeg(folder / name, sweep(rate), rate, codec)
+    options = {"format": "OGG", "subtype": "OPUS"} if name.endswith("opus") else {}
+    return write_audio(folder / name, sweep(rate), rate, **options)
+
+
+FILES = [
+    *(("a.wav", rate) for rate in (8000, 16_000, 22_050, 44_100, 48_000, 96_000)),
+    *((name, 44_100) for name in ("día 一.flac", "a.mp3", "a.ogg", "a.m4a")),
+    *((name, 48_000) for name in ("a.opus", "a.webm")),
+]
+
+
+@pytest.mark.parametrize(("name", "rate"), FILES)
+def test_every_format_and_rate_gives_the_same_signal(name, rate, tmp_path):
+    path, expected = write(tmp_path, name, rate), sweep(16_000)
+    wave = audio.read(path)
+    assert wave.dtype == np.float32
+    assert abs(len(wave) - len(expected)) <= (400 if name[-3:] in ("m4a", "ebm") else 1)
+    assert abs(audio.inspect(path).num_samples - len(wave)) <= 1
+    assert np.corrcoef(wave[: len(expected) - 1], expected[:-1])[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(("name", "rate"), FILES)
+def test_a_span_is_a_slice_of_the_whole(name, rate, tmp_path):
+    path = write(tmp_path, name, rate)
+    whole, generator = audio.read(path), np.random.default_rng(0)
+    for start in generator.integers(0, len(whole) - 8000, 4):
+        span = audio.read(path, start, start + 8000)
+        if name.endswith("webm"):  # its timestamps are whole milliseconds
+            lags = np.correlate(whole[max(0, start - 16) : start + 8016], span, "valid")
+            assert lags.max() > 0.98 * (span**2).sum()
+        else:
+            np.testing.assert_allclose(span, whole[start : start + 8000], atol=0.03)
+
+
+@pytest.mark.parametrize("channels", [2, 6])
+def test_equal_channels_are_the_mono_file(channels, tmp_path):
+    wave = tone(440, 0.5)
+    mono = write_audio(tmp_path / "mono.wav", wave)
+    many = write_audio(tmp_path / "many.wav", np.tile(wave[:, None], channels))
+    np.testing.assert_allclose(audio.read(many), audio.read(mono), atol=1e-6)
+    assert audio.inspect(many) == audio.inspect(mono)
+
+
+def test_a_span_decodes_little_more_than_itself(tmp_path, monkeypatch):
+    path, decoded = write_audio(tmp_path / "long.flac", sweep(44_100, 60), 44_100), []
+    mono = audio._mono
+    monkeypatch.setattr(audio, "_mono", lambda block: decoded.append(block.shape[1]) or mono(block))
+    audio.read(path, 40 * 16_000, 43 * 16_000)
+    assert sum(decoded) < 4 * 44_100
+
+
+def test_all_faulty_files_are_listed_with_their_lines(tmp_path):
+    rows = toy_rows(tmp_path, sizes=[("train", 3)])
+    paths = [tmp_path / row["path"] for row in rows]
+    paths[0].unlink()
+    paths[1].write_text("not audio")
+    write_audio(paths[2], np.zeros(0))
+    paths[3].write_bytes(paths[3].read_bytes()[:5000])
+    write_audio(paths[4], np.array([0.1, np.nan] * 500), subtype="FLOAT")
+    paths[5].write_bytes(b"")
+    clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
+    with pytest.raises(UserError) as raised:
+        index_audio(clips, tmp_path / "cache")
+    listed = str(raised.value).splitlines()[1:-1]
+    faults = ["no such file", "decoded", "no samples", "cut short", "NaN", "decoded"]
+    assert len(listed) == len(faults)
+    for number, (line, path, fault) in enumerate(zip(listed, paths, faults, strict=False), 2):
+        assert f"m.csv line {number}: {path}" in line
+        assert fault in line
+
+
+@pytest.mark.parametrize("name", ["día 一.flac", "a.mp3", "a.ogg", "a.opus", "a.m4a", "a.webm"])
+def test_a_file_cut_short_is_named(name, tmp_path):
+    path = write(tmp_path, name, 48_000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+    with pytest.raises(audio.AudioError, match=r"cut short|decoded|no samples"):
+        audio.inspect(path)
+
+
+def test_audio_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
+    path = write_audio(tmp_path / "a.wav", tone(300, 1))
+    clips = read_manifest(write_rows(tmp_path / "m.csv", [{"path": path, "language": "en"}])).clips
+    first = index_audio(clips, tmp_path / "cache")["content"][0]
+    with monkeypatch.context() as patch:
+        patch.delattr(audio, "inspect")
+        assert index_audio(clips, tmp_path / "cache")["content"][0] == first
+    before = path.stat()
+    write_audio(path, tone(301, 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert index_audio(clips, tmp_path / "cache")["content"][0] != first
+
+
+def test_a_span_beyond_its_file_is_refused(tmp_path):
+    write_audio(tmp_path / "a.wav", tone(300, 1))
+    rows = [{"path": "a.wav", "language": "en", "end": end} for end in (1.01, 1000)]
+    clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
+    assert index_audio(clips[:1], tmp_path)["end_sample"][0] == 16_000
+    with pytest.raises(UserError, match=r"line 3: the file lasts 1\.0 s"):
+        index_audio(clips, tmp_path)

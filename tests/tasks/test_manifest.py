@@ -1,0 +1,154 @@
+import json
+import random
+
+import polars as pl
+import pytest
+
+from lidbench import UserError
+from lidbench.tasks import labels, tables
+from lidbench.tasks.manifest import read_manifest, write_manifest
+
+CLEAN = """path,language,split,speaker,start,end
+a/1.wav,eng,train,s1,0.5,2.25
+a/2.wav,nor,dev,007,,
+a/3.wav,nan,test,s3,1.0,3.0
+"""
+VARIANTS = {
+    "semicolons and decimal commas": CLEAN.replace(",", ";")
+    .replace(".5", ",5")
+    .replace(".25", ",25"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title and empty rows": "My corpus, 2024\n\n" + CLEAN.replace("\na/2", "\n,,,,,\n\na/2"),
+    "header case and synonyms": CLEAN.replace("path,language", " Wav Path , LANG"),
+    "split synonyms": CLEAN.replace("dev", "Validation").replace("train", "TRAIN"),
+    "Windows separators": CLEAN.replace("a/", "a\\"),
+    "other spellings": CLEAN.replace("eng", "English").replace("nor", "NO"),
+    "spaces and a trailing separator": CLEAN.replace(",", " , ").replace("\n", ",\n"),
+    "a repeated header": CLEAN.replace("a/3", CLEAN.split()[0] + "\na/3"),
+}
+
+
+def read(tmp_path, text, name="m.csv"):
+    (tmp_path / name).write_bytes(text.encode())
+    return read_manifest(tmp_path / name).clips
+
+
+def test_a_clean_manifest(tmp_path):
+    clips = read(tmp_path, CLEAN)
+    assert clips.select("id", "language", "speaker", "end", "origin").rows() == [
+        ("a/1.wav@0.5-2.25", "eng", "s1", 2.25, "m.csv line 2"),
+        ("a/2.wav", "nor", "007", None, "m.csv line 3"),
+        ("a/3.wav@1.0-3.0", "nan", "s3", 3.0, "m.csv line 4"),
+    ]
+    assert clips["path"][0] == str(tmp_path / "a" / "1.wav")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(variant, tmp_path):
+    assert (
+        read(tmp_path, VARIANTS[variant])
+        .drop("origin")
+        .equals(read(tmp_path, CLEAN).drop("origin"))
+    )
+
+
+def test_json_lines_and_parquet_read_like_csv(tmp_path):
+    clean = read(tmp_path, CLEAN).drop("origin")
+    table = pl.read_csv(tmp_path / "m.csv", schema_overrides={"speaker": pl.String})
+    table.write_parquet(tmp_path / "m.parquet")
+    table.write_ndjson(tmp_path / "m.jsonl")
+    for name in ("m.parquet", "m.jsonl"):
+        assert read_manifest(tmp_path / name).clips.drop("origin").equals(clean)
+
+
+def test_an_offset_and_a_duration_make_a_span(tmp_path):
+    row = {"audio_filepath": "a.wav", "label": "en", "offset": 2, "duration": 1.5}
+    assert read(tmp_path, json.dumps(row), "m.jsonl").select("start", "end").row(0) == (2, 3.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,tongue\na.wav,en\n", "no 'language' column.*tongue"),
+        ("path,language\n", "lists no clips"),
+        ("path,language\na.wav,en\nb.wav,\n", "No language:\n  m.csv line 3"),
+        ("path,language,split\na.wav,en,train\nb.wav,fr,\n", "No split.*\n  m.csv line 3"),
+        ("path,language,split\na.wav,en,../up\n", "file name"),
+        ("path,language,start\na.wav,en,1:30\n", "line 2: 1:30"),
+        ('path,language,end\na.wav,en,2.5\nb.wav,en,"1,234"\n', "thousands"),
+        ("path,language,start,end\na.wav,en,3,2\n", "not after the start"),
+        ("path,language\na.wav,en\na.wav,fr\n", "more than once"),
+        ("path,language\na.wav,en,extra\n", "line 2 has 3 cells"),
+        ('path,language,text\na.wav,en,"oh\nb.wav,fr,no"\n', "line 2 opens a double quote"),
+        ("path,language,vocals\na.wav,en,3-2\n", "not a list of spans"),
+    ],
+)
+def test_a_fault_is_named(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text)
+
+
+def test_quotes_in_text_survive(tmp_path):
+    text = 'path\tlanguage\ttext\na.wav\ten\t"Oh\nb.wav\ten\t"A," she said, "b."\n'
+    assert read(tmp_path, text)["text"].to_list() == ['"Oh', '"A," she said, "b."']
+
+
+def test_too_many_rows_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    with pytest.raises(UserError, match="limit is 2"):
+        read(tmp_path, CLEAN)
+
+
+def test_a_written_manifest_reads_back(tmp_path):
+    read(tmp_path, 'path,language,vocals,note\na.wav,en,1.5-3 4-5,"x, ""y"""\nb.wav,fr,none,\n')
+    corpus = read_manifest(tmp_path / "m.csv")
+    write_manifest(corpus, tmp_path / "again.csv")
+    again = read_manifest(tmp_path / "again.csv").clips
+    assert again.drop("origin").equals(corpus.clips.drop("origin"))
+    assert again["vocals"].to_list() == [[[1.5, 3], [4, 5]], []]
+
+
+def test_mangled_text_is_read_or_refused_but_never_crashes(tmp_path):
+    generator, outcomes = random.Random(0), set()
+    for _ in range(150):
+        text = list(CLEAN)
+        for _ in range(generator.randint(1, 4)):
+            text[generator.randrange(len(text))] = generator.choice([*',;\t\n"-. \0*^é', "", "inf"])
+        try:
+            outcomes.add(len(read(tmp_path, "".join(text))) > 0)
+        except UserError:
+            outcomes.add(False)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("standard", "spellings"),
+    [
+        ("eng", ["en", "EN", "eng", "English"]),
+        ("deu", ["de", "ger", "Deutsch"]),
+        ("heb", ["he", "iw"]),
+        ("pt-BR", ["pt-BR", "pt_br", "por-BR"]),
+        ("Scottish", ["Scottish", "Scottish", "scottish"]),
+    ],
+)
+def test_spellings_are_unified(standard, spellings):
+    assert set(labels.unify(spellings).values()) == {standard}
+
+
+def test_varieties_and_macrolanguages_stay_apart():
+    typed = [
+        "zh",
+        "cmn",
+        "yue",
+        "no",
+        "nb",
+        "pt",
+        "pt-BR",
+        "pt-PT",
+        "tgl",
+        "fil",
+        "English RP",
+        "en",
+    ]
+    assert len(set(labels.unify(typed).values())) == len(typed)
