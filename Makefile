@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/lidbench demo
@@ -9,6 +9,11 @@ demo: .venv/installed
 # One thread for each of the two workers: tiny models gain nothing from more.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+# Needs root on Debian or Ubuntu: it installs and starts a one-node Slurm.
+test-slurm: .venv/installed
+	$(BIN)/lidbench sweep demo data=tasks/demo upstream=whisper-tiny-trim out=build/slurm --fetch-only
+	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -52,9 +52,9 @@ class Slurm:
     account: str | None = None
     qos: str | None = None
     minutes: int = 240
-    memory_gb: float = 32.0
-    cpus: int = 8
-    gpus: int = 1
+    memory_gb: float | None = None
+    cpus: int | None = None
+    gpus: int | None = None
     setup: list[str] = field(default_factory=list)
     array_limit: int = 32
     max_requeues: int = 20

@@ -70,7 +70,9 @@ def check_keys(settings: Settings) -> None:
 
 def resolve(settings: Settings) -> Config:
     check_keys(settings)
-    given = {key: _spelled(key, value) for key, value in settings.items() if value is not None}
+    given: Settings = {
+        key: _spelled(key, value) for key, value in settings.items() if value is not None
+    }
     for key, example in (("data", "corpus/manifest.csv"), ("upstream", "fbank")):
         if key not in given:
             raise UserError(f"No {key} was given. Add, for example, {key}={example}.")

@@ -53,7 +53,7 @@ def _send(cell: Cell, result: Result) -> None:
         for split, metrics in result["metrics"].items():
             numbers = {name: v for name, v in metrics.items() if isinstance(v, int | float)}
             run.summary.update({f"{split}/{name}": value for name, value in numbers.items()})
-            counts = [
+            counts: Any = [
                 [true, predicted, count]
                 for true, row in metrics.get("confusion", {}).items()
                 for predicted, count in row.items()

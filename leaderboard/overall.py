@@ -52,7 +52,12 @@ def overall(board: Board) -> Overall | None:
         for ranking in contest.rankings:
             name, column = f"{contest.title}: {ranking.split}", _column(contest, ranking)
             name = f"{name} ({ranking.id[-6:]})" if name in columns else name
-            if BASELINE in column.values:
+            if _only_heard_voices(ranking) and any(
+                other.facts["domain"] == ranking.facts["domain"] and not _only_heard_voices(other)
+                for other in contest.rankings
+            ):
+                left_out[name] = "all its voices are in train and another split has new ones"
+            elif BASELINE in column.values:
                 columns[name] = column
             else:
                 left_out[name] = f"it has no {BASELINE} row"
@@ -83,6 +88,11 @@ def system_name(row: Row) -> str:
     candidates, tuning = row.settings.get("candidates"), row.settings.get("tuning", "frozen")
     name = f"best of {len(candidates)} on dev" if isinstance(candidates, list) else row.upstream
     return name if tuning == "frozen" else f"{name} tuning={tuning}"
+
+
+def _only_heard_voices(ranking: Ranking) -> bool:
+    """Even Fbank nearly solves such a split, so scaling from it would magnify a clip or two."""
+    return 0 < ranking.facts["speakers"] == ranking.facts["speakers_seen_in_train"]
 
 
 def _column(contest: Contest, ranking: Ranking) -> Column:

@@ -19,7 +19,7 @@ def classification(truth: np.ndarray, predicted: np.ndarray, languages: Sequence
     if not in_set.any():
         return metrics | {"accuracy": None, "macro_f1": None, "uar": None}
 
-    present = np.flatnonzero(confusion.sum(axis=1))
+    present: list[int] = np.flatnonzero(confusion.sum(axis=1)).tolist()
     hits, actual = confusion.diagonal()[present], confusion.sum(axis=1)[present]
     recall = hits / actual
     return metrics | {
@@ -31,7 +31,7 @@ def classification(truth: np.ndarray, predicted: np.ndarray, languages: Sequence
         "confusion": {
             languages[row]: {
                 languages[column]: int(confusion[row, column])
-                for column in np.flatnonzero(confusion[row])
+                for column in np.flatnonzero(confusion[row]).tolist()
             }
             for row in present
         },

@@ -111,7 +111,7 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     described = clips.drop("origin", *FILE_COLUMNS, strict=False)
     facts = {
         "name": "+".join(ledger.names),
-        "fingerprint": digest([_hash_rows(described), xxhash.xxh3_64_hexdigest(train_cuts)]),
+        "fingerprint": digest([_hash_rows(described), xxhash.xxh3_64_hexdigest(train_cuts.data)]),
         "languages": languages,
         "splits": splits,
         "excluded": dict(+ledger.excluded),

@@ -33,7 +33,9 @@ def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         chosen[is_train], units = _hold_out(clips.filter(is_train))
         if not chosen.any():
             raise UserError(f"There are too few clips to carve a {split} split. Add more clips.")
-        clips = clips.with_columns(split=pl.when(pl.Series(chosen)).then(pl.lit(split)).otherwise("split"))
+        clips = clips.with_columns(
+            split=pl.when(pl.Series(chosen)).then(pl.lit(split)).otherwise("split")
+        )
         notes.append(f"The {split} split was carved from train, by {' or '.join(units)}.")
     return clips, notes
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -92,3 +93,20 @@ def SmallEcapa(width, num_classes):
     from lidbench.bench.heads.ecapa import Ecapa
 
     return Ecapa(width, num_classes, channels=32, se_channels=8, pooled_channels=48)
+
+
+class Stalling(Dropped):
+    """In a Slurm job's first try it stops at its fifth step, until the job is taken away."""
+
+    steps = 0
+
+    def forward(self, clips):
+        self.steps += self.training
+        if (
+            self.steps == 5
+            and "SLURM_JOB_ID" in os.environ
+            and "SLURM_RESTART_COUNT" not in os.environ
+        ):
+            Path(f"stalled-{os.environ['SLURM_JOB_ID']}").touch()
+            time.sleep(600)
+        return super().forward(clips)

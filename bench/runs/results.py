@@ -40,8 +40,8 @@ def write_results(
     """`log_probabilities` are those of the windows `rows`."""
     clip_scores = data.windows.combine(rows, log_probabilities)
     clips = data.clips[np.unique(data.windows.clip[rows])]
-    if not (finite := np.isfinite(clip_scores).all(axis=1)).all():
-        raise RunError(f"The head gave no finite score for '{clips.filter(~finite)['id'][0]}'.")
+    if len(faulty := np.flatnonzero(~np.isfinite(clip_scores.sum(axis=1)))):
+        raise RunError(f"The head gave no finite score for '{clips['id'][int(faulty[0])]}'.")
     scores = {}
     for split in data.scored_splits:
         own = (clips["split"] == split).to_numpy()

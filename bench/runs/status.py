@@ -53,7 +53,7 @@ class Slot:
     def enter(self, run_dir: Path, lock_path: Path, is_done: bool) -> None:
         if not is_locked(lock_path):
             names = {"run": run_dir.name, "lock": lock_path.name}
-            self.record("done" if is_done else "pending", reason=None, log=None, **names)
+            self.record("done" if is_done else "pending", reason=None, **names)
 
     def fail(self, error: BaseException) -> None:
         self.log("".join(traceback.format_exception(error)))

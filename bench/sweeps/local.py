@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import Queue
@@ -12,11 +13,18 @@ from ...tasks.threads import num_cores
 from ..config import Config
 from ..errors import RunError
 from ..features.space import unpin
+from ..runs.cell import Cell
 from ..workers import call_in_workers
 from .plan import Job, Plan, Stage
 
 # One process uses about this many cores well; beyond it, separate cells scale better.
 _CORES_PER_WORKER = 8
+# Ctrl-C, a cancelled job and Slurm's warning of its time limit are no fault of a cell.
+_TOLD_TO_STOP = {
+    status
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+    for status in (-number, 128 + number)
+}
 
 
 def launch(plan: Plan) -> None:
@@ -32,6 +40,9 @@ def launch(plan: Plan) -> None:
 
 
 def run_job(job: Job) -> None:
+    """Run one job afresh, whatever an earlier try or the extraction recorded for its cells."""
+    for cell in job.cells:
+        cell.slot.enter(cell.run_dir, cell.lock_path, cell.is_done)
     _Pool(_environments(job.cells[0].config, 1)).run(job)
 
 
@@ -87,24 +98,22 @@ class _Pool:
 
     def run(self, job: Job) -> None:
         """If the worker dies, the cells it was on are tried alone and the rest go on."""
-        cells = [cell for cell in job.cells if cell.slot.recorded_state != "failed"]
-        cells = [cell for cell in cells if not cell.is_done]
-        if not cells or not (status := self._call(replace(job, cells=cells))) or self.stop.is_set():
+        cells = _open(job.cells)
+        status = self._call(replace(job, cells=cells)) if cells else 0
+        if status in _TOLD_TO_STOP:
+            self.stop.set()
+        if not status or self.stop.is_set():
             return
-        unfinished = [c for c in cells if not c.is_done and c.slot.recorded_state != "failed"]
-        suspects = [cell for cell in unfinished if cell.slot.recorded_state == "running"]
-        if (
-            len(cells) == 1
-            or len(suspects) == 1
-            or len(unfinished) == len(cells) > len(suspects) == 0
-        ):
-            for cell in suspects or unfinished:
-                cell.slot.fail(RunError(_death(status)))
-        else:
+        left = _open(cells)
+        suspects = [cell for cell in left if cell.slot.recorded_state == "running"]
+        if len(suspects) > 1:
             for cell in suspects:
                 cell.slot.record("pending")
                 self.run(Job([cell], [cell]))
-        self.run(replace(job, cells=unfinished))
+        elif suspects or left == cells:  # with neither, the worker could not even start
+            for cell in suspects or left:
+                cell.slot.fail(RunError(_death(status)))
+        self.run(replace(job, cells=left))
 
     def _call(self, job: Job) -> int:
         environment = self._free.get()
@@ -115,6 +124,10 @@ class _Pool:
             )
         finally:
             self._free.put(environment)
+
+
+def _open(cells: Sequence[Cell]) -> list[Cell]:
+    return [cell for cell in cells if not cell.is_done and cell.slot.recorded_state != "failed"]
 
 
 def _death(status: int) -> str:

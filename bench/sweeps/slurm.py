@@ -36,6 +36,8 @@ def check_available(config: Config) -> None:
 
 def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
     """Submit everything and return the job ids. Nothing depends on this process afterwards."""
+    if plan.config.device == "auto" and plan.config.slurm.gpus is None:
+        say("These jobs ask for no GPU. Add slurm.gpus=1 to use one.")
     submitted: list[Any] = []
     try:
         arrays = []
@@ -77,16 +79,15 @@ def _submit(
 ) -> list[Any]:
     slurm = plan.config.slurm
     executor = submitit.SlurmExecutor(plan.out / ".slurm", max_num_timeout=slurm.max_requeues)
-    gpus = 0 if plan.config.device == "cpu" else slurm.gpus and max(slurm.gpus, plan.config.devices)
     parameters = {
         "job_name": f"lidbench-{name}",
         "partition": slurm.partition,
         "account": slurm.account,
         "qos": slurm.qos,
         "time": slurm.minutes,
-        "mem": f"{round(slurm.memory_gb * 1024)}M",
+        "mem": slurm.memory_gb and f"{round(slurm.memory_gb * 1024)}M",
         "cpus_per_task": slurm.cpus,
-        "gpus_per_node": gpus or None,
+        "gpus_per_node": _num_gpus(plan.config) or None,
         "setup": slurm.setup,
         "array_parallelism": slurm.array_limit,
         # `afterany`, so that one failure stops neither the other cells nor the leaderboard.
@@ -100,6 +101,12 @@ def _submit(
     jobs = executor.map_array(_Requeued(), functions)
     submitted += jobs
     return jobs
+
+
+def _num_gpus(config: Config) -> int:
+    if config.slurm.gpus is not None:
+        return config.slurm.gpus
+    return config.devices if config.device.startswith("cuda") else 0
 
 
 def _array_ids(jobs: list[Any]) -> list[str]:

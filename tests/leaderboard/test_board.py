@@ -215,6 +215,16 @@ def test_incomplete_rows_get_no_overall_score(tmp_path):
     assert list(found.left_out) == ["ulid on prompts: test"]
 
 
+def test_heard_voices_do_not_count_beside_new_ones(tmp_path):
+    splits = {"test": clip_table(400, 20), "test_ood": clip_table(300, 20)}
+    heard = {"data.splits.test.speakers_seen_in_train": 20}
+    for name, skill in (("fbank", 1), ("good", 3)):
+        make_run(tmp_path, name, skill, splits=splits, facts=heard)
+    found = overall(load_board([tmp_path]))
+    assert found.counted == ["lid on prompts: test_ood"]
+    assert list(found.left_out) == ["lid on prompts: test"]
+
+
 def test_no_overall_score_unless_something_beats_the_baseline(tmp_path):
     make_run(tmp_path, "fbank", 3)
     make_run(tmp_path, "worse", 1)
