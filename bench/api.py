@@ -9,7 +9,7 @@ from ..leaderboard.record import Result, read_result
 from ..tasks.progress import say
 from ..upstreams.sources import pending_download
 from .errors import RunError
-from .heads import head_kind
+from .heads import head_of
 from .resolution import resolve
 from .settings import gather
 from .sweeps import local, slurm
@@ -23,7 +23,7 @@ def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
     """Train and score one system, or return the same run if it exists. Gives its result.json."""
     config = resolve(gather(arguments, keys))
     card = upstreams.resolve(config.upstream)
-    head_kind(config.head)
+    head_of(config)
     slurm.check_available(config)
     datas = prepare_data([config])
     if download := pending_download(card):

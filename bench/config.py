@@ -34,6 +34,16 @@ class Window:
 
 
 @dataclass
+class Augmentation:
+    musan: str | None = None
+    rooms: str | None = None
+    speed: bool | None = None
+    telephone: bool | None = None
+    specaugment: bool | None = None
+    seed: int | None = None
+
+
+@dataclass
 class Cache:
     dir: str = ""
     max_gb: float = 50.0
@@ -71,7 +81,14 @@ class Config:
     layers: str = "weighted"
     layer_norm: bool = False
     tuning: str = "frozen"
+    fusion: str | None = None
+    pca: int | None = None
+    units: int | None = None
     head: str = ""
+    head_options: dict[str, str] = field(default_factory=dict)
+    backend: str | None = None
+    augment: str = "none"
+    augmentation: Augmentation = field(default_factory=Augmentation)
     precision: str = "auto"
     seed: int = 1
     candidates: list[str] = field(default_factory=list)

@@ -24,6 +24,9 @@ LIST_KEYS = frozenset(key for key, value in _BLANK.items() if isinstance(value, 
 
 _CHOICES = {
     "task": list(TASKS),
+    "augment": ["none", "2fold", "5fold"],
+    "fusion": ["append", "separate"],
+    "backend": ["lr", "gaussian", "svm"],
     "precision": ["auto", "fp32", "bf16"],
     "feed": ["auto", "pooled", "frames", "live"],
     "launcher": ["local", "slurm"],
@@ -45,7 +48,9 @@ _RANGES = {
     **dict.fromkeys(["train.warmup_epochs", "cache.max_gb", "slurm.gpus"], (0, math.inf)),
     **dict.fromkeys(["train.language_exponent", "train.source_exponent"], (0, 1)),
     **dict.fromkeys(["window.train_seconds", "window.eval_seconds"], (0.1, MAX_WINDOW_SECONDS)),
-    "seed": (0, 2**32 - 1),
+    **dict.fromkeys(["seed", "augmentation.seed"], (0, 2**32 - 1)),
+    "pca": (1, math.inf),
+    "units": (2, 10_000),
 }
 _FINETUNING = {
     "train.batch_size": 8,
@@ -63,9 +68,11 @@ class MeaninglessError(UserError):
 
 def check_keys(settings: Settings) -> None:
     for key in settings:
-        if key not in _BLANK and not re.fullmatch(r"test_sets\.\w[\w-]*", key):
+        if key not in _BLANK and not re.fullmatch(r"(test_sets|head_options)\.\w[\w-]*", key):
             grouped = [known for known in _BLANK if known.endswith(f".{key}")]
-            raise UserError.unknown("key", key, grouped or [*_BLANK, "test_sets.NAME"])
+            raise UserError.unknown(
+                "key", key, grouped or [*_BLANK, "test_sets.NAME", "head_options.NAME"]
+            )
 
 
 def resolve(settings: Settings) -> Config:
@@ -172,6 +179,8 @@ def _check_combination(config: Config, is_baseline: bool) -> None:
         raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
     if not config.frozen and config.feed in ("pooled", "frames"):
         raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
+    if not config.frozen and (config.pca or config.units):
+        raise MeaninglessError("PCA and units are fitted on frozen states. Use tuning=frozen.")
     if (config.train.warmup_epochs or 0) >= config.train.epochs:
         raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
 

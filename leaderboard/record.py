@@ -98,6 +98,7 @@ class Epoch(TypedDict):
 class TrainingFacts(TypedDict):
     feed: str
     best_epoch: int
+    """0, with no history, for a head that is fitted rather than trained."""
     dev_loss: float
     """At the best epoch. Choices between runs, such as the learning rate, are made on this."""
     history: list[Epoch]

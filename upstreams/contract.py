@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 import torch
@@ -11,6 +12,14 @@ from torch import Tensor
 SAMPLE_RATE = 16_000
 BF16_ERROR_LIMIT = 0.06
 """`precision=auto` keeps fp32 for a checkpoint whose bf16 states are further off than this."""
+
+
+class Stream(NamedTuple):
+    """Adjacent columns of the states that come from one model. A module may list its `streams`."""
+
+    width: int
+    blank: int | None = None
+    """If the columns are the logits of a CTC recogniser's posteriors, its blank's column."""
 
 
 @cache

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import UserError
-from .contract import BF16_ERROR_LIMIT, SAMPLE_RATE, batches_within, probe_wave, relative_errors
+from .contract import (
+    BF16_ERROR_LIMIT,
+    SAMPLE_RATE,
+    Stream,
+    batches_within,
+    probe_wave,
+    relative_errors,
+)
 from .fast.encoder import PackedEncoder
 from .fast.products import Products, has_bf16
 from .seeding import seeded
@@ -47,6 +54,10 @@ class Upstream(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.get_buffer("_anchor").device
+
+    @property
+    def streams(self) -> list[Stream]:
+        return list(getattr(self.module, "streams", [Stream(self.width)]))
 
     @property
     def batch_samples(self) -> int:

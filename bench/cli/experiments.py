@@ -121,9 +121,10 @@ def _show_run(result: Any) -> None:
         f"{config['task']}: {result['upstream']['name']}, {config['tuning']}, "
         f"{Path(config['head']).name} head",
     )
+    epochs = len(training["history"])
+    chosen = f"Dev chose epoch {training['best_epoch']} of {epochs}. " if epochs else ""
     print(
-        f"\nDev chose epoch {training['best_epoch']} of {len(training['history'])}. "
-        f"Cost with an empty cache: {duration(result['cost']['seconds'])}."
+        f"\n{chosen}Cost with an empty cache: {duration(result['cost']['seconds'])}."
         f"\nRun: {result['run_dir']}"
     )
 

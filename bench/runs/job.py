@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ from ..features.planning import Demand, claim_stores, fill_stores, open_feed
 from ..features.store import Store
 from ..locks import waiting_lock
 from ..training import ranks
+from ..training.fitting import fit_backend, fit_head, fit_transforms
 from ..training.learner import Learner
 from ..training.loop import train
 from ..training.scoring import score
@@ -148,16 +149,21 @@ def _train_and_record(
     what = first.slot.label if len(learners) == 1 else f"{len(learners)} cells"
     tuned = "" if first.config.frozen else _describe_tuning(learner)
     say(f"Training {what} from the {feed.name} feed{tuned}.")
-    train(
-        {learner: cell.checkpoint_path for cell, learner in learners.items()},
-        feed,
-        data,
-        "Training",
-    )
-    for cell, learner in list(learners.items()):
+    _each(session, learners, lambda learner: fit_transforms(learner, feed, data))
+    fitted = {cell: learner for cell, learner in learners.items() if cell.head.is_fitted}
+    _each(session, fitted, lambda learner: fit_head(learner, feed, data))
+    paths = {
+        learner: cell.checkpoint_path
+        for cell, learner in learners.items()
+        if not cell.head.is_fitted and cell not in session.errors
+    }
+    if paths:
+        train(paths, feed, data)
+    for cell, learner in learners.items():
         if learner.error:
             _fail([cell], learner.error, session.errors)
-            del learners[cell]
+    _each(session, learners, lambda learner: fit_backend(learner, feed, data))
+    learners = {cell: learner for cell, learner in learners.items() if cell not in session.errors}
     if not learners:
         return
 
@@ -176,6 +182,15 @@ def _train_and_record(
                 trust(cell.config)
                 cell.checkpoint_path.unlink(missing_ok=True)
                 audio_seconds = 0.0
+
+
+def _each(
+    session: _Session, learners: dict[Cell, Learner], action: Callable[[Learner], None]
+) -> None:
+    for cell, learner in learners.items():
+        if cell not in session.errors:
+            with _isolated([cell], session.errors):
+                action(learner)
 
 
 def _describe_tuning(learner: Learner) -> str:

@@ -9,7 +9,7 @@ from ...leaderboard.record import Result, read_result
 from ...upstreams.fast.products import has_bf16
 from ...upstreams.upstream import Upstream
 from ..config import Config
-from ..heads import head_kind
+from ..heads import head_of
 from ..resolution import resolve
 from ..settings import Settings, flatten, only
 from ..training.learner import Learner
@@ -41,7 +41,7 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
 
     facts, card = result["upstream"], upstreams.resolve(config.upstream)
     located = upstreams.locate(replace(card, revision=facts["revision"] or card.revision))
-    head = head_kind(config.head)
+    head = head_of(config)
     for key, now, then in [
         ("upstream", located.fingerprint, facts["fingerprint"]),
         ("head", head.fingerprint, result["training"]["head_fingerprint"]),

@@ -39,9 +39,12 @@ def write_results(
 ) -> None:
     """`log_probabilities` are those of the windows `rows`."""
     clip_scores = data.windows.combine(rows, log_probabilities)
-    clips = data.clips[np.unique(data.windows.clip[rows])]
+    clip_rows = np.unique(data.windows.clip[rows])
+    clips, labels = data.clips[clip_rows], data.labels[clip_rows]
     if len(faulty := np.flatnonzero(~np.isfinite(clip_scores.sum(axis=1)))):
         raise RunError(f"The head gave no finite score for '{clips['id'][int(faulty[0])]}'.")
+    in_dev = (clips["split"] == "dev").to_numpy() & (labels >= 0)
+    dev_loss = float(-clip_scores[in_dev, labels[in_dev]].mean())
     scores = {}
     for split in data.scored_splits:
         own = (clips["split"] == split).to_numpy()
@@ -65,7 +68,7 @@ def write_results(
         "task": {"name": task.name, "decision": task.decision, "metrics": task.metrics},
         "upstream": cast(record.UpstreamFacts, feed.upstream.facts() | {"name": cell.card.name}),
         "data": cast(record.DataFacts, data.facts),
-        "training": _training_facts(cell, learner, feed),
+        "training": _training_facts(cell, learner, feed, dev_loss),
         "metrics": {
             split: record.summarise(table, data.languages) for split, table in scores.items()
         },
@@ -81,12 +84,14 @@ def write_results(
     record.write_run(cell.run_dir, result, scores)
 
 
-def _training_facts(cell: Cell, learner: Learner, feed: Feed) -> record.TrainingFacts:
+def _training_facts(
+    cell: Cell, learner: Learner, feed: Feed, dev_loss: float
+) -> record.TrainingFacts:
     system, progress = learner.system, learner.progress
     return {
         "feed": feed.name,
-        "best_epoch": progress.best["epoch"],
-        "dev_loss": progress.best["dev_loss"],
+        "best_epoch": progress.best["epoch"] if progress.history else 0,
+        "dev_loss": dev_loss,
         "history": progress.history,
         "layer_weights": dict(
             zip(map(str, system.indices), system.layer_weights.tolist(), strict=True)

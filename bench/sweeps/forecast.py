@@ -18,7 +18,7 @@ from ..config import Config
 from ..features.cache import FeatureCache, Need
 from ..features.planning import Demand, need_of, ordered_needs, stored_kind
 from ..features.states import States
-from ..heads import head_kind
+from ..heads import head_of
 from ..runs.cell import Cell
 from ..training.ranks import choose_device
 from ..training.system import System, state_indices
@@ -67,7 +67,7 @@ def forecast(grid: Grid) -> dict[str, Any]:
 
 
 def _unmeasured(config: Config, label: str) -> dict[str, Any]:
-    kind = stored_kind(config, head_kind(config.head).pools_first)
+    kind = stored_kind(config, head_of(config).pools_first)
     feed = "frames if they fit, else live" if kind == "frames" else kind or "live"
     return {"cell": label, "state": "needs download", "feed": feed}
 

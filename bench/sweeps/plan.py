@@ -11,7 +11,7 @@ from ...tasks.files import digest
 from ...tasks.progress import say
 from ...tasks.protocol import DataSpec, TaskData, prepare
 from ..config import Config
-from ..heads import head_kind
+from ..heads import head_of
 from ..runs.cell import Cell, slot_of
 from ..runs.status import Slot
 
@@ -106,7 +106,7 @@ def _describe(data: TaskData) -> str:
 
 
 def make_cell(config: Config, label: str, fingerprint: str, data: TaskData) -> Cell:
-    card, head = upstreams.resolve(config.upstream), head_kind(config.head)
+    card, head = upstreams.resolve(config.upstream), head_of(config)
     return Cell(config, slot_of(config, label), card, head, fingerprint, data.facts["fingerprint"])
 
 

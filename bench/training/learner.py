@@ -93,6 +93,8 @@ class Learner(nn.Module):
                 f"Cannot load {path} ({error}). Delete the run and repeat it."
             ) from error
 
+        self.system.uses_backend = self.system.backend is not None
+
     def save(self, path: Path) -> None:
         state = {
             "weights": self.trained_weights(),

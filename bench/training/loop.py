@@ -39,7 +39,7 @@ CHECKPOINT_SECONDS = 20.0
 _CHECKPOINT_SHARE = 0.05
 
 
-def train(learners: dict[Learner, Path], feed: Feed, data: TaskData, description: str) -> None:
+def train(learners: dict[Learner, Path], feed: Feed, data: TaskData) -> None:
     """Train learners that share a schedule, each resuming from and saving to its own path.
 
     Afterwards each holds its best epoch's weights in eval mode, or its `error`.
@@ -53,7 +53,7 @@ def train(learners: dict[Learner, Path], feed: Feed, data: TaskData, description
     num_steps = num_epochs * schedule.steps_per_epoch - first_step
     device = feed.upstream.device
     if num_steps:
-        with seeded(config.seed), _unobtrusive(), progress(description, num_steps) as advance:
+        with seeded(config.seed), _unobtrusive(), progress("Training", num_steps) as advance:
             loop = _Loop(learners, feed, data, schedule.steps(first_step, num_epochs), advance)
             _trainer(device).fit(loop, train_dataloaders=range(num_steps))
     for learner in learners:
