@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..tasks.augmentation import AugmentationSpec
 from ..tasks.protocol import DataSpec
 
 # Defaults of 0 and "" stand for "the task's or the head's own", which `resolve` fills in.
@@ -116,6 +117,8 @@ class Config:
 
     @property
     def data_spec(self) -> DataSpec:
+        options = {key: value for key, value in vars(self.augmentation).items() if value}
+        options.pop("specaugment", None)  # it acts on features, in the system
         return DataSpec(
             self.task,
             self.data,
@@ -124,6 +127,7 @@ class Config:
             self.train.minutes,
             self.train.hours,
             **vars(self.window),
+            augmentation=AugmentationSpec(self.augment, **options),
         )
 
     @property

@@ -12,10 +12,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .. import UserError, upstreams
+from ..tasks.augmentation import FOLDS
 from ..tasks.definitions import TASKS
 from ..tasks.files import home
 from ..upstreams.registry import anchored
-from .config import Config
+from .config import Augmentation, Config
 from .heads import HEADS, HeadKind
 from .settings import Settings, flatten
 
@@ -24,7 +25,7 @@ LIST_KEYS = frozenset(key for key, value in _BLANK.items() if isinstance(value, 
 
 _CHOICES = {
     "task": list(TASKS),
-    "augment": ["none", "2fold", "5fold"],
+    "augment": list(FOLDS),
     "fusion": ["append", "separate"],
     "backend": ["lr", "gaussian", "svm"],
     "precision": ["auto", "fp32", "bf16"],
@@ -149,6 +150,11 @@ def _drop_unused(config: Config) -> None:
         train.lora_rank = None
     if train.sampler != "upsample":
         train.language_exponent = train.source_exponent = None
+    config.augmentation = Augmentation(**{k: v for k, v in vars(config.augmentation).items() if v})
+    if config.augment == "none":
+        config.augmentation.musan = config.augmentation.rooms = config.augmentation.seed = None
+    if config.head in HEADS and HEADS[config.head].is_fitted:
+        config.augmentation.specaugment = None
     if config.layers.isdigit():
         config.layers = str(int(config.layers))
 
@@ -192,6 +198,9 @@ def _anchor_paths(config: Config) -> None:
     config.data = _corpus(config.data)
     config.speech = config.speech and _corpus(config.speech)
     config.test_sets = {name: _corpus(source) for name, source in config.test_sets.items()}
+    augmentation = config.augmentation
+    augmentation.musan = augmentation.musan and _absolute(augmentation.musan)
+    augmentation.rooms = augmentation.rooms and _absolute(augmentation.rooms)
 
 
 def _corpus(source: str) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, TypeVar
 
+from ..tasks.augmentation import FOLDER_KEYS
 from ..tasks.files import digest
 from .record import LOGISTICS_KEYS, Result
 from .runs import Run, without_folders
@@ -101,11 +102,14 @@ def setting_text(value: Any) -> str:
 
 def _identity(run: Run) -> str:
     result, chosen = run.result, bool(run.result["config"].get("candidates"))
+    # Like corpora, the sources of augmentation are known by their audio.
+    own = {key: value for key, value in settings(result).items() if key not in FOLDER_KEYS}
     return digest(
         [
             result["task"],
             # A plugin head is known by its code, wherever its file lies.
-            settings(result) | {"head": setting_text(result["config"].get("head"))},
+            own | {"head": setting_text(result["config"].get("head"))},
+            result["data"].get("augmentation"),
             result["training"]["head_fingerprint"],
             None if chosen else result["upstream"]["fingerprint"],
             {name: facts["fingerprint"] for name, facts in result["data"]["splits"].items()},

@@ -12,6 +12,7 @@ import xxhash
 
 from .. import UserError
 from .audit import audit, check_overlaps
+from .augmentation import AugmentationSpec
 from .corpora import open_corpus
 from .definitions import TASKS
 from .files import digest
@@ -38,6 +39,7 @@ class DataSpec:
     train_seconds: float = 20.0
     eval_seconds: float = 20.0
     vocals: bool = False
+    augmentation: AugmentationSpec = field(default_factory=AugmentationSpec)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class TaskData:
         return self.clips["language"].replace_strict(index, default=-1).to_numpy().astype(np.int64)
 
     def rows(self, split: str) -> np.ndarray:
-        """The windows of a split."""
+        """The windows of a split; for train, with their augmented copies."""
         return np.flatnonzero((self.clips["split"] == split).to_numpy()[self.windows.clip])
 
 
@@ -118,7 +120,21 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
         "notes": list(dict.fromkeys(ledger.notes)),
         "audit": findings,
     }
-    return TaskData(Windows(clips, *cuts), languages, facts)
+    data = TaskData(Windows.clean(clips, cuts), languages, facts)
+    return _augmented(data, spec.augmentation, cache_dir) if spec.augmentation.copies else data
+
+
+def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskData:
+    """The splits' facts stay those of the clean clips, so that runs are ranked together."""
+    from .augmentation.copies import Copies  # its filters are slow to import
+
+    copies = Copies(spec, data.clips.filter(split="train"), cache_dir)
+    facts = data.facts | {
+        "fingerprint": digest([data.facts["fingerprint"], copies.keys]),
+        "notes": [*data.facts["notes"], copies.note],
+        "augmentation": copies.facts,
+    }
+    return TaskData(data.windows.with_copies(data.rows("train"), copies), data.languages, facts)
 
 
 def _main_corpus(spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:

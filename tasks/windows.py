@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -10,7 +11,13 @@ from scipy.special import log_softmax
 
 from . import audio
 from .audio import SAMPLE_RATE
+from .augmentation import Span
 from .index import AUDIO_KEY
+
+if TYPE_CHECKING:
+    from .augmentation.copies import Copies
+
+CLEAN = -1
 
 
 @dataclass(frozen=True)
@@ -20,32 +27,68 @@ class Windows:
     """Each window's row in `clips`."""
     start_sample: np.ndarray
     end_sample: np.ndarray
+    """The span in the clip's file, before any change of speed."""
+    copy: np.ndarray
+    """`CLEAN`, or which of `copies` the window is."""
+    copies: "Copies | None" = None
+
+    @classmethod
+    def clean(cls, clips: pl.DataFrame, cuts: "Cuts") -> "Windows":
+        return cls(clips, *cuts, np.full(len(cuts[0]), CLEAN, np.int8))
 
     @classmethod
     def covering(cls, clips: pl.DataFrame, max_seconds: float) -> "Windows":
         """Cut every clip into equal windows that cover each sample once."""
-        return cls(clips, *cover(clips.with_row_index("clip"), max_seconds))
+        return cls.clean(clips, cover(clips.with_row_index("clip"), max_seconds))
+
+    def with_copies(self, rows: np.ndarray, copies: "Copies") -> "Windows":
+        """These windows in their places, followed by every copy of those in `rows`."""
+        numbers = np.arange(len(copies.names), dtype=np.int8)
+        original = np.concatenate([np.arange(len(self)), np.tile(rows, len(numbers))])
+        cuts = self.clip[original], self.start_sample[original], self.end_sample[original]
+        return Windows(self.clips, *cuts, np.append(self.copy, numbers.repeat(len(rows))), copies)
 
     def __len__(self) -> int:
         return len(self.clip)
 
+    @property
+    def is_clean(self) -> np.ndarray:
+        return self.copy == CLEAN
+
     @cached_property
     def num_samples(self) -> np.ndarray:
-        return self.end_sample - self.start_sample
+        """As `read` returns them."""
+        counts, is_copy = self.end_sample - self.start_sample, ~self.is_clean
+        if self.copies:
+            counts[is_copy] = self.copies.num_samples(self.copy[is_copy], counts[is_copy])
+        return counts
 
     @cached_property
     def _paths(self) -> list[str]:
         return self.clips["path"].to_list()
 
+    @cached_property
+    def _contents(self) -> list[str]:
+        return self.clips["content"].to_list()
+
     def keys(self) -> pl.DataFrame:
-        columns = self.clips["content"].gather(self.clip), self.start_sample, self.end_sample
+        """Equal keys mean equal samples. A clean window's is the same with or without copies."""
+        content = self.clips["content"].gather(self.clip)
+        if self.copies:
+            suffixes = pl.Series(["", *(f"+{key}" for key in self.copies.keys)])
+            content += suffixes.gather(self.copy - CLEAN)
+        columns = content, self.start_sample, self.end_sample
         return pl.DataFrame(dict(zip(AUDIO_KEY, columns, strict=True)))
 
     def read(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
-        return [
-            audio.read(self._paths[self.clip[row]], self.start_sample[row], self.end_sample[row])
-            for row in rows
-        ]
+        return [self._read(row) for row in rows]
+
+    def _read(self, row: int) -> np.ndarray:
+        clip, start, end = self.clip[row], int(self.start_sample[row]), int(self.end_sample[row])
+        wave = audio.read(self._paths[clip], start, end)
+        if self.copies is None or self.copy[row] == CLEAN:
+            return wave
+        return self.copies.make(self.copy[row], wave, Span(self._contents[clip], start, end))
 
     def clip_ids(self, rows: np.ndarray) -> pl.Series:
         return self.clips["id"].gather(self.clip[rows])

@@ -1,5 +1,6 @@
 """`attribute`, starting from a run folder."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from ... import UserError
 from ...leaderboard.record import ATTRIBUTION_FILE, Attribution
 from ...tasks.audio import SAMPLE_RATE
+from ...tasks.augmentation import AugmentationSpec
 from ...tasks.files import write_json
 from ...tasks.protocol import prepare
 from ...tasks.windows import Windows
@@ -37,7 +39,8 @@ def attribute(
     if audio is not None:
         return _over_time(restored, Path(audio))
     config, system = restored.config, restored.learner.system
-    data = prepare(config.data_spec, config.cache_dir)
+    # Only clean windows are explained, so the sources of augmentation need not be here.
+    data = prepare(replace(config.data_spec, augmentation=AugmentationSpec()), config.cache_dir)
     splits = (facts["splits"] for facts in (data.facts, restored.result["data"]))
     now, then = ({name: split["fingerprint"] for name, split in own.items()} for own in splits)
     if now != then:

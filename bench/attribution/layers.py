@@ -97,8 +97,8 @@ def _sample(
 def _batches(
     system: System, feed: Feed, clips: np.ndarray, description: str
 ) -> Iterator[tuple[np.ndarray, Tensor, list[int]]]:
-    """The window rows of `clips` in batches, with their states and lengths."""
-    rows = np.flatnonzero(np.isin(feed.windows.clip, clips))
+    """The clean window rows of `clips` in batches, with their states and lengths."""
+    rows = np.flatnonzero(np.isin(feed.windows.clip, clips) & feed.windows.is_clean)
     batches = scoring_batches(feed, rows)
     with progress(description, len(rows)) as advance:
         for batch, states in zip(batches, feed.stream(batches), strict=True):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...leaderboard.record import ATTRIBUTION_FILE, LOGISTICS_KEYS, RESULT_FILE
+from ...tasks.augmentation import FOLDER_KEYS
 from ...tasks.files import digest
 from ...upstreams import Card
 from ..config import Config
@@ -57,7 +58,8 @@ class Cell:
 def experiment(config: Config) -> dict[str, Any]:
     """The settings that can change a score. Unset ones are left out, so new keys keep old ids."""
     settings = {key: value for key, value in asdict(config).items() if key not in LOGISTICS_KEYS}
-    return {key: value for key, value in flatten(settings).items() if value not in (None, [])}
+    flat = flatten(settings) | dict.fromkeys(FOLDER_KEYS)  # the data's fingerprint covers these
+    return {key: value for key, value in flat.items() if value not in (None, [])}
 
 
 def slot_of(config: Config, label: str) -> Slot:

@@ -1,0 +1,160 @@
+"""Where room responses, noise, music and babble come from: folders, train, or a generator."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ... import UserError
+from .. import audio
+from ..audio import SAMPLE_RATE
+from ..corpora.common import files_under
+from ..files import digest
+from ..index import AUDIO_KEY, index_audio
+from ..manifest import refuse
+from . import AugmentationSpec, Span
+from .rooms import simulated_room
+from .synthesis import generated_music, generated_noise
+
+MAX_RESPONSE_SECONDS = 30
+_MUSAN_FOLDERS = {"noise": "noise", "music": "music", "babble": "speech"}
+_KALDI_ROOMS = {"smallroom", "mediumroom"}
+# Decoding several compressed clips for every window would cost more than all the rest, so babble
+# comes from a sample of train that stays in memory: at most 130 MB.
+_NUM_TALKERS, _TALKER_SAMPLES = 256, 8 * SAMPLE_RATE
+_MAX_DRAWS = 1000
+_SILENT_RANGE = 1e-5  # a third of a 16-bit step
+
+
+class Generated:
+    def __init__(self, origin: str, make: Callable[[np.random.Generator, int], np.ndarray]) -> None:
+        self.facts: dict[str, Any] = {"origin": origin}
+        self._make = make
+
+    def draw(self, generator: np.random.Generator, max_samples: int, window: Span) -> np.ndarray:
+        return self._make(generator, max_samples)
+
+
+class Recordings:
+    """Known and ordered by their audio, so that names and places change nothing."""
+
+    def __init__(
+        self, origin: str, place: str, clips: pl.DataFrame, in_memory: bool = False
+    ) -> None:
+        clips = clips.unique(AUDIO_KEY).sort(AUDIO_KEY)
+        self._spans = [Span(*row) for row in clips.select(AUDIO_KEY).rows()]
+        self._paths, self._place = clips["path"].to_list(), place
+        self._decoded: dict[int, np.ndarray] | None = {} if in_memory else None
+        self.facts: dict[str, Any] = {
+            "origin": origin,
+            "recordings": len(clips),
+            "fingerprint": digest(self._spans),
+        }
+
+    def draw(self, generator: np.random.Generator, max_samples: int, window: Span) -> np.ndarray:
+        """A stretch of one recording that is not silent and shares no audio with `window`."""
+        for _ in range(_MAX_DRAWS):
+            row = int(generator.integers(len(self._spans)))
+            span = self._spans[row]
+            if span.overlaps(window):
+                continue
+            length = span.end_sample - span.start_sample
+            first = int(generator.integers(max(0, length - max_samples) + 1))
+            wave = self._read(row, first, min(length, first + max_samples))
+            if np.ptp(wave) > _SILENT_RANGE:
+                return wave
+        raise UserError(
+            f"Augmentation found only silence in {self._place}, such as {self._paths[0]}. "
+            "Add recordings that have sound."
+        )
+
+    def _read(self, row: int, first: int, last: int) -> np.ndarray:
+        path, (_, start, end) = self._paths[row], self._spans[row]
+        if self._decoded is None:
+            return audio.read(path, start + first, start + last)
+        if row not in self._decoded:  # two threads may both decode it, to the same samples
+            self._decoded[row] = audio.read(path, start, end)
+        return self._decoded[row][first:last]
+
+
+Source = Generated | Recordings
+
+
+def open_sources(spec: AugmentationSpec, train: pl.DataFrame, cache_dir: Path) -> dict[str, Source]:
+    """By the corruption that each serves. `train` is in an order set by its audio."""
+    sources: dict[str, Source] = {
+        "reverb": Generated("simulated", simulated_room),
+        "noise": Generated("generated", generated_noise),
+        "music": Generated("generated", generated_music),
+        "babble": _talkers(train),
+    }
+    given = _musan(spec.musan, cache_dir) if spec.musan else {}
+    given |= {"reverb": _responses(spec.rooms, cache_dir)} if spec.rooms else {}
+    for recordings in given.values():
+        # A folder of silence is refused now rather than in the middle of a run.
+        recordings.draw(
+            np.random.default_rng(0), MAX_RESPONSE_SECONDS * SAMPLE_RATE, Span("", 0, 0)
+        )
+    return sources | given
+
+
+def _talkers(train: pl.DataFrame) -> Recordings:
+    """Chosen without a look at the labels, so that the babble's languages give none away."""
+    rows = np.random.default_rng(0).choice(len(train), min(len(train), _NUM_TALKERS), replace=False)
+    start, end = pl.col("start_sample"), pl.col("end_sample")
+    excess = (end - start - _TALKER_SAMPLES).clip(lower_bound=0)
+    middles = train[rows].with_columns(start + excess // 2, end - (excess - excess // 2))
+    return Recordings("train", "the other training clips", middles, in_memory=True)
+
+
+def _musan(folder: str, cache_dir: Path) -> dict[str, Recordings]:
+    key, found = "augmentation.musan", {}
+    subfolder_of = {
+        path: next((name for name in names[:-1] if name in _MUSAN_FOLDERS.values()), None)
+        for path, names in _files(key, folder).items()
+    }
+    for corruption, subfolder in _MUSAN_FOLDERS.items():
+        if paths := [path for path, own in subfolder_of.items() if own == subfolder]:
+            clips = _indexed(key, paths, cache_dir)
+            found[corruption] = Recordings("musan", f"the {subfolder} of {key}={folder}", clips)
+    if not found:
+        raise UserError(
+            f"{key}={folder} has no audio under noise/, music/ or speech/. "
+            "Give the folder that holds these."
+        )
+    return found
+
+
+def _responses(folder: str, cache_dir: Path) -> Recordings:
+    key = "augmentation.rooms"
+    # RIRS_NOISES keeps recordings of noise among its responses, and tells them apart by name.
+    files = {path: names for path, names in _files(key, folder).items() if "noise" not in names[-1]}
+    kaldi = [path for path, names in files.items() if _KALDI_ROOMS.intersection(names)]
+    if not files:
+        raise UserError(
+            f"{key}={folder} has no room responses. "
+            "Give a folder of audio files without 'noise' in their names."
+        )
+    clips = _indexed(key, kaldi or list(files), cache_dir)
+    refuse(
+        clips.filter(pl.col("seconds") > MAX_RESPONSE_SECONDS),
+        f"These files last over {MAX_RESPONSE_SECONDS} s, too long for room responses",
+        "Move them out of the folder.",
+        show="path",
+    )
+    return Recordings("rooms", f"{key}={folder}", clips)
+
+
+def _files(key: str, folder: str) -> dict[str, list[str]]:
+    """Each audio file, with the lower-case names that lead from `folder` to it."""
+    if not Path(folder).is_dir():
+        raise UserError(f"{key}={folder} is not a folder. Check the path, or leave the key out.")
+    return {path: path.removeprefix(folder).lower().split("/") for path in files_under(folder)}
+
+
+def _indexed(key: str, paths: list[str], cache_dir: Path) -> pl.DataFrame:
+    whole = pl.lit(None, pl.Float64)
+    files = pl.DataFrame({"path": paths}).with_columns(origin=pl.lit(key), start=whole, end=whole)
+    return index_audio(files, cache_dir)
