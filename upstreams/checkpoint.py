@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from .. import UserError
 from .contract import SAMPLE_RATE
+from .ctc import CtcOutput, PackedRecogniser
 from .fast.wav2vec2 import PackedWav2Vec2
 from .fast.whisper import PackedWhisper
 
@@ -26,7 +27,9 @@ _TRAINING_OVERRIDES = {
 }
 
 
-def build_encoder(folder: Path, name: str, trim: bool = False) -> nn.Module:
+def build_encoder(
+    folder: Path, name: str, trim: bool = False, output: str | None = None
+) -> nn.Module:
     try:
         with quiet():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -34,7 +37,7 @@ def build_encoder(folder: Path, name: str, trim: bool = False) -> nn.Module:
             extractor = transformers.AutoFeatureExtractor.from_pretrained(
                 folder, trust_remote_code=False
             )
-            model = _load_weights(folder, name, config)
+            model = _load_weights(folder, name, config, with_ctc_head=bool(output))
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"Cannot load {name} from {folder}: {error}") from error
     if (rate := getattr(extractor, "sampling_rate", None)) != SAMPLE_RATE:
@@ -43,13 +46,25 @@ def build_encoder(folder: Path, name: str, trim: bool = False) -> nn.Module:
         return PackedWhisper(model, extractor, trim)
     if trim:
         raise UserError(f"Only Whisper pads its input. Remove 'trim' from the card of {name}.")
+    if output:
+        ctc_output = CtcOutput(folder, config, output)
+        # The fast path ends at the blocks, and an adapter would come between them and the head.
+        if PackedWav2Vec2.supports(config) and not getattr(config, "add_adapter", False):
+            return PackedRecogniser(model, extractor.do_normalize, ctc_output)
+        return OwnRecogniser(model, extractor, ctc_output)
     if PackedWav2Vec2.supports(config):
         return PackedWav2Vec2(model, extractor.do_normalize)
     return OwnForward(model, extractor)
 
 
-def _load_weights(folder: Path, name: str, config: Any) -> Any:
-    model_class: Any = transformers.AutoModel
+def _load_weights(folder: Path, name: str, config: Any, with_ctc_head: bool) -> Any:
+    no_head = UserError(
+        f"{name} has no CTC head. Use a checkpoint that was finetuned with CTC, "
+        "or remove 'output' from its card."
+    )
+    if with_ctc_head and type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
+        raise no_head
+    model_class: Any = transformers.AutoModelForCTC if with_ctc_head else transformers.AutoModel
     options: dict[str, Any] = {}
     if config.model_type == "whisper":
         from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -58,6 +73,8 @@ def _load_weights(folder: Path, name: str, config: Any) -> Any:
     model, report = model_class.from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True, **options
     )
+    if "lm_head.weight" in report["missing_keys"]:
+        raise no_head
     if missing := sorted(report["missing_keys"]):
         raise UserError.listing(
             f"{name} lacks weights that would be left random", missing, "Use a whole checkpoint."
@@ -89,12 +106,26 @@ class OwnForward(nn.Module):
     def forward(self, waves: list[Tensor]) -> list[Tensor]:
         return [self._encode(wave) for wave in waves]
 
-    def _encode(self, wave: Tensor) -> Tensor:
+    def _inputs(self, wave: Tensor) -> Any:
         samples = wave.detach().cpu().numpy()
         inputs = self._extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        output = self.model(**inputs.to(wave.device), output_hidden_states=True)
+        return inputs.to(wave.device)
+
+    def _encode(self, wave: Tensor) -> Tensor:
+        output = self.model(**self._inputs(wave), output_hidden_states=True)
         # In pre-norm models only `last_hidden_state` has passed the final norm.
         *states, last = output.hidden_states
         if output.last_hidden_state.shape == last.shape:
             last = output.last_hidden_state
         return torch.cat([state.float() for state in (*states, last)])
+
+
+class OwnRecogniser(OwnForward):
+    """Any other CTC recogniser, whose one state is its output."""
+
+    def __init__(self, model: Any, extractor: Any, output: CtcOutput) -> None:
+        super().__init__(model, extractor)
+        self.output, self.streams = output, [output.stream]
+
+    def _encode(self, wave: Tensor) -> Tensor:
+        return self.output(self.model(**self._inputs(wave)).logits.float())

@@ -1,12 +1,21 @@
 """Front-ends that are signal processing alone."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from transformers.audio_utils import mel_filter_bank
 
+from .. import UserError
 from .contract import SAMPLE_RATE
 
 _FFT_SAMPLES = 512
+NORMALISATIONS = ("none", "mean", "mean-variance")
+# Kaldi's defaults, for samples on a 16-bit scale.
+_KALDI_SCALE, _PREEMPHASIS, _LOWEST_HZ, _LIFTER = 32768, 0.97, 20, 22
+_KALDI_FLOOR = torch.finfo(torch.float32).eps
+_SDC_SHIFT_FRAMES, _SDC_BLOCKS = 3, 7
+_SMALLEST_DEVIATION = 1e-2
 
 
 class Fbank(nn.Module):
@@ -28,6 +37,84 @@ class Fbank(nn.Module):
 
     def _log_mel(self, wave: Tensor) -> Tensor:
         frames = wave.unfold(0, self.min_samples, self._hop_samples) * self.window
-        spectrum = torch.fft.rfft(frames, _FFT_SAMPLES)
-        power = spectrum.real.square() + spectrum.imag.square()
-        return (power @ self.filters).clamp_min(1e-10).log()
+        return (_power(frames) @ self.filters).clamp_min(1e-10).log()
+
+
+class Mfcc(nn.Module):
+    """Kaldi's MFCCs without dither: 25 ms Povey windows, 10 ms hop, the log energy first."""
+
+    window: Tensor
+    filters: Tensor
+    cosines: Tensor
+    min_samples, _hop_samples = 400, 160
+
+    def __init__(
+        self,
+        num_cepstra: int = 13,
+        num_filters: int = 23,
+        sdc: bool = False,
+        normalise: str = "none",
+    ) -> None:
+        super().__init__()
+        if normalise not in NORMALISATIONS:
+            raise UserError.unknown("value of normalise:", normalise, NORMALISATIONS)
+        are_whole = isinstance(num_cepstra, int) and isinstance(num_filters, int)
+        if not (are_whole and 1 <= num_cepstra <= num_filters <= 120):
+            raise UserError(
+                f"Cannot take {num_cepstra} cepstra from {num_filters} filters. Give whole "
+                "numbers, with num_cepstra at most num_filters, and that at most 120."
+            )
+        self._sdc, self._normalise = sdc, normalise
+        filters = mel_filter_bank(
+            _FFT_SAMPLES // 2 + 1,
+            num_filters,
+            _LOWEST_HZ,
+            SAMPLE_RATE // 2,
+            SAMPLE_RATE,
+            mel_scale="kaldi",
+            triangularize_in_mel_space=True,
+        )
+        orders = torch.arange(1, num_cepstra, dtype=torch.float64)
+        angles = torch.outer(torch.arange(num_filters) + 0.5, orders) * math.pi / num_filters
+        lifter = 1 + _LIFTER / 2 * torch.sin(math.pi * orders / _LIFTER)
+        for name, values in {
+            "window": torch.hann_window(self.min_samples, periodic=False) ** 0.85,
+            "filters": torch.from_numpy(filters),
+            "cosines": math.sqrt(2 / num_filters) * angles.cos() * lifter,
+        }.items():
+            self.register_buffer(name, values.float(), persistent=False)
+
+    def forward(self, waves: list[Tensor]) -> list[Tensor]:
+        clips = map(self._cepstra, waves)
+        clips = map(_with_shifted_deltas, clips) if self._sdc else clips
+        return [self._normalised(clip)[None] for clip in clips]
+
+    def _cepstra(self, wave: Tensor) -> Tensor:
+        frames = (_KALDI_SCALE * wave).unfold(0, self.min_samples, self._hop_samples)
+        frames = frames - frames.mean(dim=1, keepdim=True)
+        log_energy = frames.square().sum(dim=1, keepdim=True).clamp_min(_KALDI_FLOOR).log()
+        frames = frames - _PREEMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
+        log_mel = (_power(frames * self.window) @ self.filters).clamp_min(_KALDI_FLOOR).log()
+        return torch.cat([log_energy, log_mel @ self.cosines], dim=1)
+
+    def _normalised(self, frames: Tensor) -> Tensor:
+        if self._normalise == "none":
+            return frames
+        deviation, mean = torch.std_mean(frames, dim=0, correction=0)
+        if self._normalise == "mean":
+            return frames - mean
+        return (frames - mean) / deviation.clamp_min(_SMALLEST_DEVIATION)
+
+
+def _with_shifted_deltas(cepstra: Tensor) -> Tensor:
+    """The cepstra, then their slopes at 0, 3, ... 18 frames ahead; the ends are repeated."""
+    last, device = len(cepstra) - 1, cepstra.device
+    shifts = _SDC_SHIFT_FRAMES * torch.arange(_SDC_BLOCKS, device=device)
+    centres = torch.arange(len(cepstra), device=device)[:, None] + shifts
+    after, before = (cepstra[(centres + step).clamp(0, last)] for step in (1, -1))
+    return torch.cat([cepstra, ((after - before) / 2).flatten(1)], dim=1)
+
+
+def _power(frames: Tensor) -> Tensor:
+    spectrum = torch.fft.rfft(frames, _FFT_SAMPLES)
+    return spectrum.real.square() + spectrum.imag.square()

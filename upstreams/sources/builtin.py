@@ -1,19 +1,31 @@
 """`builtin:NAME`: signal-processing front-ends, which have no weights."""
 
+import inspect
 import pkgutil
+from typing import TYPE_CHECKING
 
 from ... import UserError
 from ..card import Card
 from .located import Located, fingerprint
 
-_CLASSES = {"fbank": "lidbench.upstreams.spectral:Fbank"}
+if TYPE_CHECKING:
+    from torch import nn
+
+_CLASSES = {
+    "fbank": "lidbench.upstreams.spectral:Fbank",
+    "mfcc": "lidbench.upstreams.spectral:Mfcc",
+}
 
 
 def locate(card: Card, target: str) -> Located:
     if target not in _CLASSES:
         raise UserError.unknown("built-in upstream", target, _CLASSES)
-    return Located(
-        card,
-        fingerprint([target, card.options]),
-        lambda: pkgutil.resolve_name(_CLASSES[target])(**card.options),
-    )
+
+    def build() -> "nn.Module":
+        module_class = pkgutil.resolve_name(_CLASSES[target])
+        known = inspect.signature(module_class).parameters
+        for option in card.options.keys() - known:
+            raise UserError.unknown(f"option of {card.name}:", option, known)
+        return module_class(**card.options)
+
+    return Located(card, fingerprint([target, card.options]), build)

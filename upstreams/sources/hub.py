@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 _PREPROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+VOCABULARY_FILE = "vocab.json"
+_OPTIONS, _CTC_OUTPUTS = ["trim", "output"], ["logits", "pllr"]
 # By preference. Repositories also hold other frameworks' copies and gigabytes of indexes.
 _WEIGHT_FILES = {
     "model.safetensors": [],
@@ -23,8 +25,10 @@ _WEIGHT_FILES = {
 
 def locate(card: Card, target: str) -> Located:
     for option in card.options:
-        if option != "trim":
-            raise UserError.unknown(f"option of {card.name}:", option, ["trim"])
+        if option not in _OPTIONS:
+            raise UserError.unknown(f"option of {card.name}:", option, _OPTIONS)
+    if "output" in card.options and card.options["output"] not in _CTC_OUTPUTS:
+        raise UserError.unknown(f"output of {card.name}:", card.options["output"], _CTC_OUTPUTS)
     folder, revision = on_disk(card, target) or _download(card, target)
 
     def build() -> "nn.Module":
@@ -32,7 +36,7 @@ def locate(card: Card, target: str) -> Located:
 
         return build_encoder(folder, card.name, **card.options)
 
-    return Located(card, fingerprint(card.options, _needed_files(folder)), build, revision)
+    return Located(card, fingerprint(card.options, _needed_files(card, folder)), build, revision)
 
 
 def on_disk(card: Card, target: str) -> tuple[Path, str | None] | None:
@@ -55,7 +59,7 @@ def on_disk(card: Card, target: str) -> tuple[Path, str | None] | None:
         return None
     snapshot = Path(config).parent
     try:
-        _needed_files(snapshot)
+        _needed_files(card, snapshot)
     except UserError:  # an interrupted download
         return None
     return snapshot, snapshot.name
@@ -69,7 +73,7 @@ def _download(card: Card, repo_id: str) -> tuple[Path, str]:
         weights = next(
             ([name, *more] for name, more in _WEIGHT_FILES.items() if name in listed), []
         )
-        patterns = ["config.json", *_PREPROCESSOR_FILES, *weights]
+        patterns = ["config.json", *_PREPROCESSOR_FILES, *weights, *_ctc_files(card)]
         folder = Path(snapshot_download(repo_id, revision=card.revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
         reason = str(error).strip().partition("\n")[0]
@@ -80,7 +84,11 @@ def _download(card: Card, repo_id: str) -> tuple[Path, str]:
     return folder, folder.name
 
 
-def _needed_files(folder: Path) -> list[Path]:
+def _ctc_files(card: Card) -> list[str]:
+    return [VOCABULARY_FILE] if "output" in card.options else []
+
+
+def _needed_files(card: Card, folder: Path) -> list[Path]:
     preprocessors = [folder / name for name in _PREPROCESSOR_FILES if (folder / name).is_file()]
     if not preprocessors:
         raise UserError(
@@ -94,4 +102,11 @@ def _needed_files(folder: Path) -> list[Path]:
     files = [folder / "config.json", preprocessors[0], *(folder / name for name in weights)]
     if missing := [path.name for path in files if not path.is_file()]:
         raise UserError(f"{folder} has no {missing[0]}. Save the model there with save_pretrained.")
+    for name in _ctc_files(card):
+        if not (folder / name).is_file():
+            raise UserError(
+                f"{card.name} asks for a CTC recogniser's output, but {folder} has no {name}. "
+                "Save the recogniser's tokenizer there, or remove 'output' from the card."
+            )
+        files.append(folder / name)
     return files

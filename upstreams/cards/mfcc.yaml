@@ -1,0 +1,4 @@
+source: builtin:mfcc
+options: {normalise: mean}
+summary: 13 Kaldi MFCCs, less each clip's mean
+licence: Apache-2.0

@@ -1,0 +1,6 @@
+source: hf:facebook/wav2vec2-base-960h
+options: {output: pllr}
+summary: PLLR of wav2vec2-base-960h, over English letters
+licence: Apache-2.0
+languages: English
+pretrained_on: [librispeech]

@@ -1,0 +1,6 @@
+source: hf:facebook/wav2vec2-xlsr-53-espeak-cv-ft
+options: {output: pllr}
+summary: PLLR of xlsr-53-phones, over eSpeak phones
+licence: Apache-2.0
+languages: 53 languages
+pretrained_on: [mls, commonvoice, babel]
