@@ -32,7 +32,7 @@ class Copies:
     """Safe to use from several threads."""
 
     def __init__(self, spec: AugmentationSpec, train: pl.DataFrame, cache_dir: Path) -> None:
-        self.names, self._seed = spec.copies, spec.seed
+        self.names, self._seed, self._spec = spec.copies, spec.seed, spec
         self._sources = open_sources(spec, train, cache_dir) if FOLDS[spec.augment] else {}
 
     @property
@@ -51,11 +51,17 @@ class Copies:
 
     @property
     def note(self) -> str:
+        """Names its settings, since it is also shown beneath rankings that hold clean runs."""
+        spec = self._spec
+        settings = [f"augment={spec.augment}"] if self._sources else []
+        settings += [
+            f"augmentation.{key}=true" for key in ("speed", "telephone") if vars(spec)[key]
+        ]
         used = ", ".join(
             _ORIGIN_WORDS[source.facts["origin"]].format(name=name, **source.facts)
             for name, source in self._sources.items()
         )
-        copies = f"Train is augmented with these copies of each window: {', '.join(self.names)}."
+        copies = f"With {' '.join(settings)}, train has these copies: {', '.join(self.names)}."
         return f"{copies} Sources: {used}." if used else copies
 
     def num_samples(self, copy: np.ndarray, clean_samples: np.ndarray) -> np.ndarray:
