@@ -5,11 +5,19 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from .. import UserError
+
+
+class Part(NamedTuple):
+    """One of the upstreams in `A@6+B`."""
+
+    card: "Card"
+    state: int | None
+    """None stands for the last."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,37 @@ class Card:
     """Where relative paths in `source` start."""
     factory: Callable[..., Any] | None = None
     """What `register` was given in place of a source."""
+    parts: tuple[Part, ...] = ()
+    """The upstreams that this one joins."""
+
+    @property
+    def is_signal_processing(self) -> bool:
+        if self.parts:
+            return all(part.card.is_signal_processing for part in self.parts)
+        return self.source.startswith("builtin:")
+
+    @property
+    def has_one_state(self) -> bool:
+        """As far as is known without loading it."""
+        return bool(self.parts) or self.is_signal_processing or self._is_ctc_output
+
+    @property
+    def stays_unnormed(self) -> bool:
+        """A norm across a frame would mix columns of different meaning, or undo a posterior."""
+        if self.parts:
+            return len(self.parts) > 1 or any(part.card.stays_unnormed for part in self.parts)
+        return self.source == "builtin:mfcc" or self._is_ctc_output
+
+    @property
+    def has_zero_mean(self) -> bool:
+        """Every clip's mean frame is zero, which leaves a head that pools first nothing."""
+        if self.parts:
+            return all(part.card.has_zero_mean for part in self.parts)
+        return self.source == "builtin:mfcc" and self.options.get("normalise", "none") != "none"
+
+    @property
+    def _is_ctc_output(self) -> bool:
+        return self.source.startswith("hf:") and "output" in self.options
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A factory is unpickled by importing it, perhaps from a script's folder that a job lacks.
@@ -41,7 +80,26 @@ def _blank_card(import_paths: list[str]) -> Card:
     return object.__new__(Card)
 
 
-CARD_KEYS = [key.name for key in fields(Card) if key.name not in ("folder", "factory")]
+CARD_KEYS = [key.name for key in fields(Card) if key.name not in ("folder", "factory", "parts")]
+
+
+def joined_card(parts: list[Part]) -> Card:
+    def spelled(key: str) -> str:
+        marks = ("" if part.state is None else f"@{part.state}" for part in parts)
+        return "+".join(getattr(p.card, key) + mark for p, mark in zip(parts, marks, strict=True))
+
+    def listed(values: list[str | None]) -> str | None:
+        return "; ".join(dict.fromkeys(v or "unknown" for v in values)) if any(values) else None
+
+    cards = [part.card for part in parts]
+    return Card(
+        spelled("name"),
+        f"joined:{spelled('source')}",
+        licence=listed([card.licence for card in cards]),
+        languages=listed([card.languages for card in cards if not card.is_signal_processing]),
+        pretrained_on=list(dict.fromkeys(name for card in cards for name in card.pretrained_on)),
+        parts=tuple(parts),
+    )
 
 
 class _OptionsLoader(yaml.SafeLoader):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import UserError
+from .card import Card
 from .contract import SAMPLE_RATE, probe_wave, relative_errors
 from .registry import resolve
 from .seeding import seeded
@@ -42,6 +43,16 @@ def check(name: str, device: str = "cpu", precision: str = "auto") -> list[Findi
     if precision not in PRECISIONS:
         raise UserError.unknown("precision", precision, PRECISIONS)
     card = resolve(name)
+    if not card.parts:
+        return _findings(card, device, precision)
+    return [
+        replace(finding, name=f"{part.card.name}: {finding.name}")
+        for part in card.parts
+        for finding in _findings(part.card, device, precision)
+    ]
+
+
+def _findings(card: Card, device: str, precision: str) -> list[Finding]:
     with seeded(0):
         try:
             subject = _Subject(locate(card), device, precision)

@@ -9,17 +9,19 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from .. import UserError
-from .card import CARD_KEYS, Card, read_card
+from .card import CARD_KEYS, Card, Part, joined_card, read_card
 from .sources.imports import find_child, find_top_level
 
 ENTRY_POINT_GROUP = "lidbench.upstreams"
 _CARD_SUFFIXES = (".yaml", ".yml")
 _FILE_SUFFIXES = (*_CARD_SUFFIXES, ".py", ".pt", ".pth", ".ckpt", ".bin")
 _AROUND_PATH = re.compile(r"(hf:|fairseq:|s3prl:\w+:|)(.*?)((?<=\.py):[\w.]+|)\Z", re.DOTALL)
+_AT_STATE = re.compile(r"(.*?)(@[0-9]+|)\Z", re.DOTALL)
 
 _registered: dict[str, Card] = {}
 
@@ -55,11 +57,51 @@ def cards() -> dict[str, Card]:
 
 
 def resolve(name: str) -> Card:
+    parts = split_parts(name)
+    if parts == [(name, "")]:
+        return _resolve_one(name)
+    if not all(part for part, _ in parts):
+        raise UserError(f"'{name}' has an empty part. Write, for example, hubert-base@6+mfcc.")
+    try:
+        return joined_card([Part(_resolve_one(p), int(at[1:]) if at else None) for p, at in parts])
+    except UserError as error:
+        raise UserError(f"In '{name}', read as parts joined by +: {error}") from error
+
+
+def split_parts(name: str) -> list[tuple[str, str]]:
+    """`A@6+B` as `[("A", "@6"), ("B", "")]`. A known name or a real path keeps its own + and @."""
+    if not re.search("[+@]", name):
+        return [(name, "")]
+    known = {known.lower() for known in [*_packaged(), *_entry_points(), *_registered]}
+    pieces, parts = name.split("+"), []
+    while pieces:
+        for count in range(len(pieces), 0, -1):
+            text = "+".join(pieces[:count]).strip()
+            part, at = (text, "") if _exists(text, known) else _AT_STATE.findall(text)[0]
+            if count == 1 or _exists(part, known):
+                parts.append((part, at))
+                del pieces[:count]
+                break
+    return parts
+
+
+def _exists(name: str, known: set[str]) -> bool:
+    """Whether this is an upstream's name, or its path or pattern finds something on disk."""
+    if name.lower() in known:
+        return True
+    before, path, after = _around_path(name)
+    if _takes_path(before, path, after) and (_glob(glob.escape(path)) or _glob(path)):
+        return True
+    source, mark, label = name.rpartition("#")
+    return bool(mark) and not re.search("[+@/]", label) and _exists(source, known)
+
+
+def _resolve_one(name: str) -> Card:
     if card := _registered.get(name) or _packaged().get(name):
         return card
     source, label = _split_label(name)
     if label:
-        return replace(resolve(source), name=label)
+        return replace(_resolve_one(source), name=label)
     entries = _entry_points()
     if name in entries:
         return _installed_card(name, entries[name])
@@ -86,40 +128,64 @@ def expand(*names: str) -> list[str]:
 
     Files whose rows would share a name get `#LABEL`, made of the folders that tell them apart.
     """
-    matches = list(dict.fromkeys(match for name in names for match in _matches(name)))
+    splits = [split_parts(name) for name in names]
+    matches = {part: _matches(part) for parts in splits for part, _ in parts}
+    labelled = _labelled(list(dict.fromkeys(match for own in matches.values() for match in own)))
+    choices = [
+        [[labelled.get(match, match) + at for match in matches[part]] for part, at in parts]
+        for parts in splits
+    ]
+    return list(dict.fromkeys("+".join(chosen) for own in choices for chosen in product(*own)))
+
+
+def _labelled(matches: list[str]) -> dict[str, str]:
     groups: dict[str, list[str]] = {}
     for match in matches:
         # A faulty card is reported by the cells that use it.
         with suppress(UserError):
             if Path(_around_path(match)[1]).exists():
-                groups.setdefault(resolve(match).name, []).append(match)
+                groups.setdefault(_resolve_one(match).name, []).append(match)
     labelled, taken = {}, Counter(name for name in groups if len(groups[name]) == 1)
     for shared, group in groups.items():
         if len(group) == 1:
             continue
         for match, place in zip(group, _telling_parts(group), strict=True):
             label = "-".join([*(part for part in place if part != shared), shared])
-            label = label.replace("#", "-")
+            label = re.sub("[#+@]", "-", label)
             taken[label] += 1
             labelled[match] = f"{match}#{label}" + (f"-{taken[label]}" if taken[label] > 1 else "")
-    return [labelled.get(match, match) for match in matches]
+    return labelled
 
 
 def anchored(name: str) -> str:
     """`name` with its local path, such as that in `hf:DIR` or `file.py:Class`, made absolute."""
+    parts = split_parts(name)
+    absolute = [(_anchored_one(part), at) for part, at in parts]
+    return name if absolute == parts else "+".join(part + at for part, at in absolute)
+
+
+def _anchored_one(name: str) -> str:
     source, label = _split_label(name)
     before, path, after = _around_path(source)
-    if not ((before or after or path.lower().endswith(_CARD_SUFFIXES)) and Path(path).exists()):
+    if not (_takes_path(before, path, after) and Path(path).exists()):
         return name
     absolute = os.path.abspath(path)  # noqa: PTH100 - a link keeps its own name
     return f"{before}{absolute}{after}" + (f"#{label}" if label else "")
+
+
+def _takes_path(before: str, path: str, after: str) -> bool:
+    return bool(before or after or path.lower().endswith(_CARD_SUFFIXES))
+
+
+def _glob(pattern: str) -> list[str]:
+    return glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 
 def _matches(name: str) -> list[str]:
     before, pattern, after = _around_path(name)
     if not re.search(r"[*?[]", pattern) or "://" in pattern or Path(pattern).exists():
         return [name]
-    paths = [Path(path) for path in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    paths = [Path(path) for path in _glob(pattern)]
     wants_folder = before.startswith(("hf:", "s3prl:hf_"))
     found = [str(path) for path in paths if path.is_dir() == wants_folder]
     if not found:

@@ -18,6 +18,7 @@ from .contract import (
 )
 from .fast.encoder import PackedEncoder
 from .fast.products import Products, has_bf16
+from .joined import Joined
 from .seeding import seeded
 from .sources import Located
 
@@ -40,7 +41,9 @@ class Upstream(nn.Module):
         # Some libraries reseed the global generators while building, and random weights must
         # come out the same in every process.
         with seeded(0):
-            self.module = located.build()
+            self.module = (
+                located.build(precision, device) if located.card.parts else located.build()
+            )
             self.num_parameters = sum(parameter.numel() for parameter in self.parameters())
             self.register_buffer("_anchor", torch.zeros(0), persistent=False)
             self.requires_grad_(False).eval().to(device)
@@ -105,6 +108,8 @@ class Upstream(nn.Module):
         return functional.pad(wave.to(self.device, torch.float32), (0, max(0, shortfall)))
 
     def _encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
+        if isinstance(self.module, Joined):
+            return self.module(waves)
         packed = isinstance(self.module, PackedEncoder)
         mixed = self.precision == "bf16" and not packed
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
@@ -127,12 +132,18 @@ class Upstream(nn.Module):
     def _measure(self, precision: str) -> None:
         wave = probe_wave()
         self.one_at_a_time = False
-        self._use("fp32", keep_weights=False)
-        (reference,) = self([wave])
+        if isinstance(self.module, Joined):
+            reference = self.module.probe
+        else:
+            self._use("fp32", keep_weights=False)
+            (reference,) = self([wave])
         self.num_states, num_frames, self.width = reference.shape
         self.frames_per_second = round(num_frames * SAMPLE_RATE / len(wave), 1)
         self.probe = reference.cpu()
         """The fp32 states of the fixed clip."""
+        if isinstance(self.module, Joined):
+            self._follow([part for part in self.module.states_of if part.num_parameters])
+            return
         if not isinstance(self.module, PackedEncoder):
             self.one_at_a_time = self._depends_on_batch(wave, reference)
 
@@ -149,6 +160,15 @@ class Upstream(nn.Module):
             ):
                 return
         self._use("fp32")
+
+    def _follow(self, parts: list["Upstream"]) -> None:
+        """One precision for all parts, since that is what a result and a cache key record."""
+        errors = [part.bf16_error for part in parts if part.bf16_error is not None]
+        self.bf16_error = max(errors, default=None)
+        self.precision = "bf16" if {part.precision for part in parts} == {"bf16"} else "fp32"
+        for part in parts:
+            if part.precision != self.precision:
+                part._use(self.precision)
 
     def _depends_on_batch(self, wave: Tensor, reference: Tensor) -> bool:
         try:

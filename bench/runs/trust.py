@@ -26,10 +26,11 @@ def check_trusted(config: Config) -> None:
 def _code_sources(config: Config) -> list[str]:
     """Checkpoints are data, and registered or installed names are the user's own choice."""
     sources = [] if config.head in HEADS else [config.head]
-    if config.upstream not in upstreams.registry.cards():
-        source = upstreams.resolve(config.upstream).source
-        if not source.startswith(("hf:", "fairseq:", "builtin:")):
-            sources.append(config.upstream)
+    for name, _ in upstreams.registry.split_parts(config.upstream):
+        if name not in upstreams.registry.cards():
+            source = upstreams.resolve(name).source
+            if not source.startswith(("hf:", "fairseq:", "builtin:")):
+                sources.append(name)
     return sources
 
 

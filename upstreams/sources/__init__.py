@@ -11,6 +11,8 @@ MODULE_OF_SCHEME = {"hf": "hub", "builtin": "builtin", "fairseq": "fairseq", "s3
 
 def locate(card: Card) -> Located:
     """Find an upstream's files, downloading them if need be, and fingerprint them."""
+    if card.parts:
+        return _source("joined").locate(card)
     scheme, _, target = card.source.partition(":")
     if is_plugin(card):
         return _source("plugin").locate(card)
@@ -18,11 +20,14 @@ def locate(card: Card) -> Located:
 
 
 def is_plugin(card: Card) -> bool:
-    return card.source.partition(":")[0] not in MODULE_OF_SCHEME
+    return not card.parts and card.source.partition(":")[0] not in MODULE_OF_SCHEME
 
 
 def pending_download(card: Card) -> str | None:
     """What `locate` would download, found without the network. A plugin's own are not known."""
+    if card.parts:
+        downloads = dict.fromkeys(pending_download(part.card) for part in card.parts)
+        return " and ".join(filter(None, downloads)) or None
     scheme, _, target = card.source.partition(":")
     if scheme == "hf" and not _source("hub").on_disk(card, target):
         return f"{target} from the Hugging Face Hub"

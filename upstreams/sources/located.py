@@ -24,7 +24,8 @@ class Located:
     card: Card
     fingerprint: str
     """Changes with the weights, the preprocessing, the options and any plugin code."""
-    build: Callable[[], "nn.Module"]
+    build: Callable[..., "nn.Module"]
+    """Takes no arguments, unless the card has parts: then their precision and device."""
     revision: str | None = None
 
 
