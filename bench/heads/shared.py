@@ -1,6 +1,7 @@
 """Feature fusion as separate inputs to one shared head."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,36 +9,47 @@ from torch import Tensor, nn
 
 from ... import UserError
 from ...upstreams.contract import Stream
+from .batch_norm import BatchNorm
+from .linear import Linear
+
+_MAX_SHARED_WIDTH = 256
 
 
 class SharedHead(nn.Module):
-    """Each stream has its own linear input layer to one head, whose outputs are averaged."""
+    """Each stream has its own norm and linear layer into one head, whose outputs are averaged."""
 
     def __init__(self, streams: Sequence[Stream], build: Callable[[list[Stream]], Any]) -> None:
         super().__init__()
         self._widths = [stream.width for stream in streams]
-        self.head = build([Stream(min(self._widths))])
-        if hasattr(self.head, "fit"):
+        shared_width = min(max(self._widths), _MAX_SHARED_WIDTH)
+        self.head = build([Stream(shared_width)])
+        pools_first = isinstance(self.head, Linear) or getattr(self.head, "pools_first", False)
+        if pools_first or hasattr(self.head, "fit"):
             raise UserError(
-                "fusion=separate needs a head that trains by gradient, such as xvector."
+                "fusion=separate needs a head that trains on frames by gradient, such as xvector. "
+                "Use one, or fusion=append."
             )
-        self.inputs = nn.ModuleList(nn.Linear(width, min(self._widths)) for width in self._widths)
+        # Unnormed, the stream with the largest values would drown the others in the head's norms.
+        self.inputs = nn.ModuleList(
+            nn.Sequential(BatchNorm(width), nn.Linear(width, shared_width))
+            for width in self._widths
+        )
 
     def forward(self, clips: list[Tensor]) -> Tensor:
         return self._averaged(self.head, clips)
 
-    def embed(self, clips: list[Tensor]) -> Tensor:
-        return self._averaged(self.head.embed, clips)
+    @property
+    def embed(self) -> Callable[[list[Tensor]], Tensor]:
+        """A property, so that it is missing wherever the head's own is."""
+        return partial(self._averaged, self.head.embed)
 
     def _averaged(self, function: Callable[[list[Tensor]], Tensor], clips: list[Tensor]) -> Tensor:
-        lengths, streams = (
-            [len(clip) for clip in clips],
-            torch.cat(clips).split(self._widths, dim=1),
-        )
+        lengths = [len(clip) for clip in clips]
+        streams = torch.cat(clips).split(self._widths, dim=1)
         # One call for all streams, so that batch norm learns the statistics that it will meet.
         inputs = [
             clip
             for layer, frames in zip(self.inputs, streams, strict=True)
-            for clip in layer(frames).split(lengths)
+            for clip in layer(frames.contiguous()).split(lengths)
         ]
         return function(inputs).unflatten(0, (len(streams), -1)).mean(dim=0)
