@@ -56,10 +56,10 @@ HEADS = {
         HeadKind("linear", f"{__name__}.linear:Linear", lr=1e-2, pools_first=True),
         HeadKind("xvector", f"{__name__}.xvector:XVector"),
         HeadKind("ecapa", f"{__name__}.ecapa:Ecapa"),
-        HeadKind("gmm", f"{__name__}.gmm:Gmm", is_fitted=True),
-        HeadKind("ivector", f"{__name__}.ivector:IVector", is_fitted=True),
-        HeadKind("gsv", f"{__name__}.gsv:Gsv", is_fitted=True),
-        HeadKind("prlm", f"{__name__}.prlm:Prlm", is_fitted=True),
+        HeadKind("gmm", f"{__name__}.classical.gmm:Gmm", is_fitted=True),
+        HeadKind("ivector", f"{__name__}.classical.ivector:IVector", is_fitted=True),
+        HeadKind("gsv", f"{__name__}.classical.gsv:Gsv", is_fitted=True),
+        HeadKind("prlm", f"{__name__}.classical.prlm:Prlm", is_fitted=True),
     )
 }
 

@@ -1,0 +1,1 @@
+"""Heads that are fitted from statistics, not trained by gradient. docs/classical.md has them."""

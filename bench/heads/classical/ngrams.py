@@ -1,0 +1,120 @@
+"""From a tokeniser's frames to sparse n-gram counts.
+
+An n-gram is one integer, whose digits in base `width + 2` are its tokens: a column's digit is its
+index plus one, and the last digit marks both ends of a clip. No digit is zero, so n-grams of
+different orders never share a key.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .... import UserError
+from ....upstreams.contract import Stream
+from .passes import joined
+
+PATHS = 64
+_LEAST_MERGE = 2**18
+
+
+class Counts(NamedTuple):
+    """The n-grams of the highest order in a batch. Each token and each end of a clip ends one."""
+
+    clips: Tensor
+    keys: Tensor
+    counts: Tensor
+
+
+@dataclass(frozen=True)
+class Tokeniser:
+    stream: Stream
+    order: int
+    is_expected: bool = False
+
+    @property
+    def base(self) -> int:
+        return self.stream.width + 2
+
+    @property
+    def num_symbols(self) -> int:
+        """How many things can follow a history: the tokens and the end."""
+        return self.stream.width + (self.stream.blank is None)
+
+    def suffixes(self, keys: Tensor) -> Iterator[Tensor]:
+        """The unigrams that end these n-grams, then the bigrams, and so on."""
+        return (keys % self.base**order for order in range(1, self.order + 1))
+
+    def count(self, clips: list[Tensor]) -> Counts:
+        keys, counts = zip(*(self._count(self._paths(clip)) for clip in clips), strict=True)
+        owners = [torch.full_like(own, clip) for clip, own in enumerate(keys)]
+        return Counts(torch.cat(owners), torch.cat(keys), torch.cat(counts))
+
+    def _paths(self, frames: Tensor) -> Tensor:
+        """Equally likely readings of a clip, as `(paths, frames)` of columns."""
+        if self.stream.blank is None:
+            peaks, units = frames.max(dim=1)
+            if (peaks != 1).any() or frames.count_nonzero() != len(frames):
+                raise UserError(
+                    "head=prlm needs tokens, and these frames are neither a recogniser's PLLR nor "
+                    "discrete units. Use a PLLR upstream, such as wav2vec2-base-960h-pllr, "
+                    "without pca=, or set units=."
+                )
+            return units[None]
+        if not self.is_expected:
+            return frames.argmax(dim=1)[None]
+        # A frame repeated to match another tokeniser's rate is still one draw.
+        is_new = functional.pad((frames[1:] != frames[:-1]).any(dim=1), (1, 0), value=True)
+        cumulative = frames[is_new].double().sigmoid().cumsum(dim=1)
+        if ((cumulative[:, -1] - 1).abs() > 0.1).any():
+            raise UserError(
+                "head_options.counts=expected needs posteriors, and these do not sum to one. "
+                "Leave the PLLR as they are, with layer_norm=false."
+            )
+        # Every frame is cut at the same even quantiles, dealt to the paths in a fixed random order.
+        dealt = torch.rand(len(cumulative), PATHS, generator=torch.Generator().manual_seed(0))
+        quantiles = (dealt.argsort(dim=1).to(frames.device) + 0.5) / PATHS
+        return torch.searchsorted(cumulative, quantiles * cumulative[:, -1:]).T
+
+    def _count(self, paths: Tensor) -> tuple[Tensor, Tensor]:
+        """Merge repeats, drop blanks, and average the n-gram counts of the paths."""
+        is_token = paths != functional.pad(paths, (1, 0), value=-1)[:, :-1]
+        if self.stream.blank is not None:
+            is_token &= paths != self.stream.blank
+        history = self.order - 1
+        digits = functional.pad(paths + 1, (history, 1), value=self.base - 1)
+        is_kept = functional.pad(is_token, (history, 1), value=True)
+        columns = torch.arange(digits.shape[1], device=paths.device).expand_as(digits)
+        is_predicted = columns[is_kept][history:] >= history
+        ngrams = digits[is_kept].unfold(0, self.order, 1)[is_predicted]
+        places = self.base ** torch.arange(history, -1, -1, device=paths.device)
+        keys, counts = (ngrams * places).sum(dim=1).unique(return_counts=True)
+        # With a power of two of paths, sums of these are exact in any order, so also on a GPU.
+        return keys, counts.double() / len(paths)
+
+
+def tally(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The sorted distinct keys, and the sum of each one's values, in memory for those alone."""
+    held: list[tuple[Tensor, Tensor]] = []
+    num_unmerged = 0
+    for part in parts:
+        held.append(part)
+        num_unmerged += len(part[0])
+        if num_unmerged > max(_LEAST_MERGE, len(held[0][0])):
+            held, num_unmerged = [_merged(held)], 0
+    return _merged(held)
+
+
+def _merged(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    keys, values = joined(parts)
+    keys, places = keys.unique(return_inverse=True)
+    return keys, values.new_zeros(len(keys), *values.shape[1:]).index_add_(0, places, values)
+
+
+def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each key lies in a sorted table, and whether it is there at all."""
+    places = torch.searchsorted(table, keys).clamp(max=len(table) - 1)
+    return places, table[places] == keys

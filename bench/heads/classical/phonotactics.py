@@ -1,0 +1,126 @@
+"""Two models of one tokeniser's n-gram counts: language models, and an SVM."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import Svm
+from .ngrams import Counts, Tokeniser, find, tally
+from .passes import joined
+
+CountedSplit = Callable[[], Iterable[tuple[Counts, Tensor]]]
+"""Each call gives every batch's counts and classes."""
+
+SVM_NGRAMS = 20_000
+
+
+class _Table(nn.Module):
+    """A sparse map from keys to numbers, which takes its size from the state that it loads."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, default: float) -> None:
+        super().__init__()
+        self.default = default
+        self.register_buffer("keys", torch.tensor([-1]))
+        self.register_buffer("values", torch.zeros(1))
+        self.register_load_state_dict_pre_hook(_Table._resize)
+
+    def forward(self, keys: Tensor) -> Tensor:
+        places, is_found = find(self.keys, keys)
+        return self.values[places].where(is_found, self.default)
+
+    def _resize(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        for name, buffer in self.named_buffers():
+            setattr(self, name, buffer.new_empty(state[prefix + name].shape))
+
+
+class WittenBell(nn.Module):
+    """An interpolated n-gram model for each class, above an add-one unigram.
+
+    P(w | h) = (c(h, w) + T(h) P(w | h without its oldest token)) / (c(h) + T(h)), where T(h)
+    counts the distinct tokens after h. One with an expected count under 1 adds that much to T.
+    """
+
+    def __init__(self, tokeniser: Tokeniser, num_classes: int) -> None:
+        super().__init__()
+        self.tokeniser, self.num_classes = tokeniser, num_classes
+        self.seen, self.back_off = _Table(default=0.0), _Table(default=1.0)
+
+    def fit(self, train: CountedSplit, dev: CountedSplit) -> None:
+        keys, counts = tally(
+            (suffixes * self.num_classes + labels[batch.clips], batch.counts)
+            for batch, labels in train()
+            for suffixes in self.tokeniser.suffixes(batch.keys)
+        )
+        ngrams, labels = keys // self.num_classes, keys % self.num_classes
+        owners = ngrams // self.tokeniser.base * self.num_classes + labels
+        histories, sums = tally([(owners, torch.stack([counts, counts.clamp(max=1)], dim=1))])
+        totals, types = sums.T
+        # After the empty history every symbol counts as seen, which is add-one smoothing.
+        types = types.where(histories >= self.num_classes, self.tokeniser.num_symbols)
+        masses = totals + types
+        self.seen.keys = keys
+        self.seen.values = (counts / masses[find(histories, owners)[0]]).float()
+        self.back_off.keys, self.back_off.values = histories, (types / masses).float()
+
+    def probabilities(self, keys: Tensor) -> Tensor:
+        """Of each n-gram's last token given the others, as `(n-grams, classes)`."""
+        labels = torch.arange(self.num_classes, device=keys.device)
+        result = keys.new_ones((), dtype=torch.float64) / self.tokeniser.num_symbols
+        for ngrams in self.tokeniser.suffixes(keys[:, None]):
+            back_off = self.back_off(ngrams // self.tokeniser.base * self.num_classes + labels)
+            result = self.seen(ngrams * self.num_classes + labels) + back_off.double() * result
+        return result
+
+    def forward(self, batch: Counts) -> Tensor:
+        """The mean log-probability of each clip's tokens."""
+        lengths = batch.clips.bincount().tolist()
+        scores = self.probabilities(batch.keys).log().split(lengths)
+        by_clip = zip(batch.counts.split(lengths), scores, strict=True)
+        return torch.stack([counts @ own / counts.sum() for counts, own in by_clip])
+
+
+class NgramSvm(nn.Module):
+    """An SVM on the frequencies of train's commonest n-grams of all orders.
+
+    Each is divided by the root of its frequency in train (TFLLR), so that rare ones count too.
+    """
+
+    keys: Tensor
+    weights: Tensor
+
+    def __init__(self, tokeniser: Tokeniser, num_classes: int) -> None:
+        super().__init__()
+        self.tokeniser = tokeniser
+        size = min(SVM_NGRAMS, tokeniser.base**tokeniser.order)
+        self.register_buffer("keys", torch.full((size,), -1))
+        self.register_buffer("weights", torch.zeros(size))
+        self.classifier = Svm(size, num_classes)
+
+    def fit(self, train: CountedSplit, dev: CountedSplit) -> None:
+        keys, counts = tally(
+            (suffixes, batch.counts)
+            for batch, _ in train()
+            for suffixes in self.tokeniser.suffixes(batch.keys)
+        )
+        kept = counts.argsort(descending=True, stable=True)[: len(self.keys)].sort().values
+        self.keys[-len(kept) :] = keys[kept]
+        self.weights[-len(kept) :] = (counts[kept].clamp(min=1) / counts.sum()).rsqrt()
+        self.classifier.fit(
+            *(joined((self.vectors(batch), y) for batch, y in split()) for split in (train, dev))
+        )
+
+    def vectors(self, batch: Counts) -> Tensor:
+        vectors = batch.counts.new_zeros(int(batch.clips[-1]) + 1, len(self.keys))
+        for suffixes in self.tokeniser.suffixes(batch.keys):
+            places, is_found = find(self.keys, suffixes)
+            vectors.index_put_((batch.clips, places), batch.counts * is_found, accumulate=True)
+        totals = vectors.new_zeros(len(vectors)).index_add_(0, batch.clips, batch.counts)
+        return (vectors / totals[:, None] * self.weights).float()
+
+    def forward(self, batch: Counts) -> Tensor:
+        return self.classifier(self.vectors(batch))

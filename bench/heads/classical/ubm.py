@@ -1,0 +1,155 @@
+"""The universal background model: a mixture of Gaussians with diagonal covariances."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ....tasks.progress import progress
+from ...transforms.units import uniform_sample
+from .. import Batches
+from ..frame_linear import frame_linear
+
+FRAMES_PER_GAUSSIAN = 1000
+VARIANCE_FLOOR = 0.01
+"""As a share of the variance of all frames."""
+_ITERATIONS, _ITERATIONS_WHILE_GROWING = 20, 4
+_BLOCK_SCORES = 2**18
+"""Frames times Gaussians that stay in a CPU's cache between the steps of a block."""
+_LEAST_LOG2_RATIO = -60.0
+"""Smaller posteriors change no sum, and would become denormal numbers, which are slow."""
+_LEAST_COUNT = 1e-6
+
+
+class Ubm(nn.Module):
+    """It models standardised frames, whose squares float32 can hold without cancellation."""
+
+    centre: Tensor
+    spread: Tensor
+    weights: Tensor
+    means: Tensor
+    variances: Tensor
+
+    def __init__(self, width: int, gaussians: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+        self.register_buffer("weights", torch.full((gaussians,), 1 / gaussians))
+        self.register_buffer("means", torch.zeros(gaussians, width))
+        self.register_buffer("variances", torch.ones(gaussians, width))
+
+    def fit(self, train: Batches) -> None:
+        """Grow from one Gaussian by splitting, with EM on a sample of frames at each size."""
+        gaussians, width = self.means.shape
+        generator = np.random.default_rng(int(torch.randint(2**31, ())))
+        batches = (torch.cat(clips).float() for clips, _ in train())
+        sample = uniform_sample(batches, FRAMES_PER_GAUSSIAN * gaussians, width, generator)
+        generator.shuffle(sample)  # so that the smaller mixtures can use its start
+        frames = torch.from_numpy(sample).to(self.means.device)
+        spread, centre = torch.std_mean(frames, dim=0, correction=0)
+        self.centre, self.spread = centre, spread.where(spread > 1e-6, 1.0)
+        frames.sub_(self.centre).div_(self.spread)
+
+        self.weights, self.means = frames.new_ones(1), torch.zeros_like(frames[:1])
+        self.variances = torch.ones_like(self.means)
+        doublings = [2**power for power in range(1, (gaussians - 1).bit_length())]
+        sizes = sorted(doublings * _ITERATIONS_WHILE_GROWING) + [gaussians] * _ITERATIONS
+        with progress("Fitting the UBM", sum(size**2 for size in sizes)) as advance:
+            for size in sizes:
+                self._split(size - len(self.weights))
+                self.em_step(frames[: FRAMES_PER_GAUSSIAN * size])
+                advance(size**2)
+
+    def _split(self, count: int) -> None:
+        """Halve the `count` heaviest Gaussians across their widest dimension."""
+        heaviest = self.weights.argsort(descending=True, stable=True)[:count]
+        variances = self.variances[heaviest]
+        widest, dimension = variances.max(dim=1, keepdim=True)
+        # The mean of half a Gaussian lies this far from the mean of the whole.
+        shifts = torch.zeros_like(variances).scatter_(1, dimension, (widest * 2 / math.pi).sqrt())
+        self.weights[heaviest] /= 2
+        self.weights = torch.cat([self.weights, self.weights[heaviest]])
+        self.means = torch.cat([self.means, self.means[heaviest] + shifts])
+        self.means[heaviest] -= shifts
+        self.variances = torch.cat([self.variances, variances])
+
+    def em_step(self, frames: Tensor) -> float:
+        """Update from standardised frames; return their mean log-likelihood before the update."""
+        weight, bias = self._affine(self.means)
+        log_likelihood = frames.new_zeros((), dtype=torch.float64)
+        counts = torch.zeros_like(bias, dtype=torch.float64)
+        moments = torch.zeros_like(weight.T, dtype=torch.float64)
+        block_frames = max(_BLOCK_SCORES // len(bias), 1024) if frames.is_cpu else 2**16
+        for block in frames.split(block_frames):
+            powers = _powers(block)
+            posteriors, frame_scores = _posteriors(powers, weight, bias)
+            log_likelihood += frame_scores.sum()
+            counts += posteriors.sum(dim=1)
+            moments += frame_linear(powers.T, posteriors)
+
+        means, squares = (moments / counts).T.chunk(2, dim=1)
+        variances = (squares - means.square()).clamp(min=VARIANCE_FLOOR)
+        is_used = counts[:, None] > _LEAST_COUNT
+        self.weights.copy_(counts / counts.sum())
+        self.means.copy_(means.where(is_used, self.means))
+        self.variances.copy_(variances.where(is_used, self.variances))
+        return float(log_likelihood) / len(frames)
+
+    def statistics(self, clips: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each clip's Baum-Welch statistics.
+
+        Counts are `(clips, gaussians)`. Sums are `(clips, gaussians, width)`, of the frames'
+        offsets from each Gaussian's mean in its standard deviations.
+        """
+        frames, lengths = self._packed(clips)
+        posteriors, _ = _posteriors(_powers(frames), *self._affine(self.means))
+        by_clip = list(zip(posteriors.split(lengths, dim=1), frames.split(lengths), strict=True))
+        counts = torch.stack([shares.sum(dim=1) for shares, _ in by_clip])
+        sums = torch.stack([shares @ own for shares, own in by_clip])
+        return counts, (sums - counts[..., None] * self.means) * self.variances.rsqrt()
+
+    def log_likelihoods(self, clips: list[Tensor], offsets: Tensor) -> Tensor:
+        """Means over each clip's frames, as `(clips, models)`.
+
+        A model is the UBM with its means moved by `offsets[model]` standard deviations.
+        """
+        frames, lengths = self._packed(clips)
+        powers = _powers(frames)
+        by_model = [
+            _posteriors(powers, *self._affine(means))[1]
+            for means in self.means + offsets * self.variances.sqrt()
+        ]
+        scores = torch.stack(by_model, dim=1).double()
+        return torch.stack([clip.mean(dim=0) for clip in scores.split(lengths)])
+
+    def _packed(self, clips: list[Tensor]) -> tuple[Tensor, list[int]]:
+        return (torch.cat(clips).float() - self.centre) / self.spread, [len(c) for c in clips]
+
+    def _affine(self, means: Tensor) -> tuple[Tensor, Tensor]:
+        """The log of each weighted density is affine in a frame and its squares.
+
+        The base is 2, because torch's `exp2` is several times as fast as its `exp` on AMD CPUs.
+        """
+        precisions = 1 / self.variances
+        constants = (2 * math.pi * self.variances).log() + means.square() * precisions
+        weight = torch.cat([means * precisions, -precisions / 2], dim=1)
+        bias = self.weights.log() - constants.sum(dim=1) / 2
+        return weight / math.log(2), bias / math.log(2)
+
+
+def map_offsets(counts: Tensor, sums: Tensor, relevance: float) -> Tensor:
+    """How many standard deviations MAP adaptation to these statistics moves each mean."""
+    return sums / (counts[..., None] + relevance)
+
+
+def _powers(frames: Tensor) -> Tensor:
+    return torch.cat([frames, frames.square()], dim=1)
+
+
+def _posteriors(powers: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The posteriors as `(gaussians, frames)`, and each frame's log-likelihood in nats."""
+    scores = frame_linear(weight, powers).add_(bias[:, None])
+    peaks = scores.amax(dim=0)
+    totals = scores.sub_(peaks).clamp_(min=_LEAST_LOG2_RATIO).exp2_().sum(dim=0)
+    return scores.mul_(1 / totals), peaks * math.log(2) + totals.log()

@@ -1,0 +1,65 @@
+"""Time one EM iteration of the UBM beside scikit-learn's, on the same frames from the same start.
+
+    python benchmarks/ubm.py [GAUSSIANS [FRAMES [WIDTH]]]
+
+Both get float32 frames and all cores. Needs `pip install scikit-learn`.
+"""
+
+import sys
+import time
+import warnings
+from statistics import median
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+
+from lidbench.bench.heads.classical.ubm import Ubm
+
+ROUNDS, ITERATIONS = 3, 3
+
+
+def time_ours(frames: torch.Tensor, gaussians: int) -> tuple[float, float]:
+    """Seconds an iteration, and the mean log-likelihood that the last one saw."""
+    ubm = Ubm(frames.shape[1], gaussians)
+    ubm.means.copy_(frames[:gaussians])
+    started = time.perf_counter()
+    log_likelihoods = [ubm.em_step(frames) for _ in range(1 + ITERATIONS)]
+    return (time.perf_counter() - started) / len(log_likelihoods), log_likelihoods[-1]
+
+
+def time_theirs(frames: torch.Tensor, gaussians: int) -> tuple[float, float]:
+    """The difference of two fits leaves out scikit-learn's set-up and its closing E-step."""
+    seconds, log_likelihood = [], 0.0
+    for iterations in (1, 1 + ITERATIONS):
+        mixture = GaussianMixture(
+            gaussians,
+            covariance_type="diag",
+            max_iter=iterations,
+            tol=0,
+            weights_init=torch.full((gaussians,), 1 / gaussians).numpy(),
+            means_init=frames[:gaussians].numpy(),
+            precisions_init=torch.ones(gaussians, frames.shape[1]).numpy(),
+        )
+        started = time.perf_counter()
+        log_likelihood = mixture.fit(frames.numpy()).lower_bound_
+        seconds.append(time.perf_counter() - started)
+    return (seconds[1] - seconds[0]) / ITERATIONS, log_likelihood
+
+
+def main(gaussians: int = 256, num_frames: int = 256_000, width: int = 56) -> None:
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    torch.manual_seed(0)
+    centres = 0.5 * torch.randn(gaussians, width)
+    frames = centres[torch.randint(gaussians, (num_frames,))] + torch.randn(num_frames, width)
+    rounds = [(time_ours(frames, gaussians), time_theirs(frames, gaussians)) for _ in range(ROUNDS)]
+    print(f"{gaussians} Gaussians, {num_frames:,} frames of width {width}")
+    medians = []
+    for name, results in zip(("lidbench", "scikit-learn"), zip(*rounds, strict=True), strict=True):
+        medians.append(median(seconds for seconds, _ in results))
+        print(f"{name}: {medians[-1]:.3f} s an iteration, log-likelihood {results[0][1]:.4f}")
+    print(f"{medians[1] / medians[0]:.1f} times as fast, on {torch.get_num_threads()} thread(s)")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
