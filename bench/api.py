@@ -7,7 +7,7 @@ from typing import Any
 from .. import UserError, upstreams
 from ..leaderboard.record import Result, read_result
 from ..tasks.progress import say
-from ..upstreams.sources import pending_download
+from ..upstreams.sources import is_plugin, pending_download
 from .errors import RunError
 from .heads import head_of
 from .resolution import resolve
@@ -30,11 +30,13 @@ def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
         say(f"Fetching {download}.")
     located = upstreams.locate(card)
     cell = make_cell(config, card.name, located.fingerprint, datas[config.data_spec])
-    cell.slot.enter(cell.run_dir, cell.lock_path, cell.is_done)
+    cell.enter()
 
-    if cell.is_done:
+    is_here = config.launcher == "local" and config.devices == 1
+    # Only running a plugin shows whether it still is what it was.
+    if cell.is_done and not (is_here and is_plugin(card)):
         say(f"This run is already finished: {cell.run_dir}")
-    elif config.launcher == "local" and config.devices == 1:
+    elif is_here:
         from .runs.job import carry_out
 
         for error in carry_out([cell], [cell], located=located, datas=datas).values():
@@ -75,6 +77,8 @@ def sweep(
     plan = make_plan(grid.configs)
     if fetch_only:
         return _outcome(plan, grid)
+    for cell in plan.cells:
+        cell.enter()
     if config.launcher == "slurm" and plan.stages():
         slurm.launch(plan, wait=config.slurm.wait)
         if not config.slurm.wait:

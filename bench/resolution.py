@@ -79,21 +79,22 @@ def check_keys(settings: Settings) -> None:
 def resolve(settings: Settings) -> Config:
     check_keys(settings)
     given: Settings = {
-        key: _spelled(key, value) for key, value in settings.items() if value is not None
+        key: spelled(key, value) for key, value in settings.items() if value is not None
     }
     for key, example in (("data", "corpus/manifest.csv"), ("upstream", "fbank")):
         if key not in given:
             raise UserError(f"No {key} was given. Add, for example, {key}={example}.")
-    is_baseline = upstreams.resolve(given["upstream"]).source.startswith("builtin:")
-    config = _typed(_defaults(given, is_baseline) | given)
+    card = upstreams.resolve(given["upstream"])
+    config = _typed(_defaults(given, card) | given)
     _drop_unused(config)
     _check_ranges(config)
-    _check_combination(config, is_baseline)
+    _check_combination(config)
+    _check_upstream(config, card)
     _anchor_paths(config)
     return config
 
 
-def _spelled(key: str, value: str | list) -> str | list:
+def spelled(key: str, value: str | list) -> str | list:
     """Check a value that must be one of a few, in any letter case."""
     if key in LIST_KEYS:
         if isinstance(value, str):
@@ -111,7 +112,7 @@ def _spelled(key: str, value: str | list) -> str | list:
     return lower if key in _CHOICES | _PATTERNS or (key == "head" and lower in HEADS) else value
 
 
-def _defaults(given: Settings, is_baseline: bool) -> Settings:
+def _defaults(given: Settings, card: upstreams.Card) -> Settings:
     task = TASKS[given.get("task", Config.task)]
     name, tuning = given.get("head", task.defaults["head"]), given.get("tuning", Config.tuning)
     head = HEADS.get(name, HeadKind(name, name))
@@ -119,7 +120,11 @@ def _defaults(given: Settings, is_baseline: bool) -> Settings:
     defaults |= _FINETUNING if tuning != "frozen" else {}
     defaults |= {"train.cnn": False} if tuning == "full" else {}
     defaults |= _UPSAMPLING
-    defaults |= task.defaults | (task.baseline_defaults if is_baseline else {})
+    defaults |= task.defaults | (task.baseline_defaults if card.is_signal_processing else {})
+    if head.is_fitted or "pca" in given or "units" in given:
+        defaults["layers"] = "last"  # nothing would learn the weights of a mix
+    if card.stays_unnormed:
+        defaults["layer_norm"] = False
     return defaults | (_LORA if tuning == "lora" else {})
 
 
@@ -155,6 +160,10 @@ def _drop_unused(config: Config) -> None:
         config.augmentation.musan = config.augmentation.rooms = config.augmentation.seed = None
     if config.head in HEADS and HEADS[config.head].is_fitted:
         config.augmentation.specaugment = None
+    if config.fusion == "append":
+        config.fusion = None  # joined upstreams are appended anyway
+    if config.head in HEADS and HEADS[config.head].is_fitted:
+        train.epochs, train.lr, train.batch_size, train.accumulate = 1, 1.0, 32, 1
     if config.layers.isdigit():
         config.layers = str(int(config.layers))
 
@@ -168,27 +177,46 @@ def _check_ranges(config: Config) -> None:
             raise UserError(f"{key}={value} is out of range. Give a number {wanted}{limit}.")
 
 
-def _check_combination(config: Config, is_baseline: bool) -> None:
+def _check_combination(config: Config) -> None:
     if TASKS[config.task].adds_speech and not config.speech:
         raise UserError(f"task={config.task} needs speech=CORPUS beside the singing in data=.")
     if config.speech and not TASKS[config.task].adds_speech:
         raise UserError(f"task={config.task} takes no speech=. Use task=ulid, or leave it out.")
     if config.devices > 1 and config.train.batch_size < 2 * config.devices:
         raise UserError("train.batch_size is shared by all devices. Give each at least 2 clips.")
-    if is_baseline and not config.frozen:
-        raise MeaninglessError(f"{config.upstream} has no weights to finetune. Use tuning=frozen.")
-    if is_baseline and config.layers.isdigit() and config.layers != "0":
-        raise MeaninglessError(f"{config.upstream} has only one state. Leave out layers=.")
-    if is_baseline:
-        config.layers = "weighted"  # of one state, every mix is the same
-    if not config.frozen and config.layers.isdigit():
+    is_fitted = config.head in HEADS and HEADS[config.head].is_fitted
+    if (is_fitted or config.head == "linear") and config.backend:
+        raise MeaninglessError(f"backend= takes an embedding, which {config.head} does not give.")
+    if (is_fitted or config.head == "linear") and config.fusion:
+        raise MeaninglessError(f"{config.head} cannot share separate inputs. Use fusion=append.")
+    if config.frozen:
+        return
+    if is_fitted or config.pca or config.units:
+        raise MeaninglessError("What is fitted needs frozen states. Use tuning=frozen.")
+    if config.layers.isdigit():
         raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
-    if not config.frozen and config.feed in ("pooled", "frames"):
+    if config.feed in ("pooled", "frames"):
         raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
-    if not config.frozen and (config.pca or config.units):
-        raise MeaninglessError("PCA and units are fitted on frozen states. Use tuning=frozen.")
     if (config.train.warmup_epochs or 0) >= config.train.epochs:
         raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
+
+
+def _check_upstream(config: Config, card: upstreams.Card) -> None:
+    if card.is_signal_processing and not config.frozen:
+        raise MeaninglessError(f"{card.name} has no weights to finetune. Use tuning=frozen.")
+    if card.parts and not config.frozen:
+        raise MeaninglessError(f"{card.name} takes chosen states as they are. Use tuning=frozen.")
+    if card.has_one_state:
+        if config.layers not in ("weighted", "last", "0"):
+            raise MeaninglessError(f"{card.name} has only one state. Leave out layers=.")
+        config.layers = "weighted"  # of one state, every mix is the same
+    if config.fusion and len(card.parts) < 2:
+        raise MeaninglessError("fusion=separate needs several upstreams, joined as in A@6+B@4.")
+    if card.has_zero_mean and config.head == "linear" and not config.units:
+        raise MeaninglessError(
+            f"Every clip of {card.name} has a mean of zero, which leaves the linear head nothing. "
+            "Use head=xvector or head=ivector."
+        )
 
 
 def _anchor_paths(config: Config) -> None:

@@ -79,4 +79,8 @@ def _read(name: str) -> Settings:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no settings. Write lines such as 'upstream: fbank'.")
-    return flatten(document)
+    # A run's own config finds that run again, wherever its folder now lies.
+    beside = (
+        {"out": str(path.absolute().parents[1])} if path.with_name("result.json").exists() else {}
+    )
+    return beside | flatten(document)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ SUFFIXES = frozenset(
     | {".aif", ".aiff", ".au", ".caf", ".sph", ".wma", ".amr"}
 )
 _BLOCK_FRAMES = 1 << 18
+_OGG_PAGE_BYTES = 1 << 16
 # Lossy decoders and the resampler need this much context to settle on either side of a span.
 _CONTEXT_SECONDS = 0.25
 
@@ -82,6 +84,8 @@ def inspect(path: str | Path) -> AudioInfo:
             raise AudioError(path, "it holds no samples")
         if decoder.is_truncated(num_frames):
             raise AudioError(path, "it is cut short, as by an unfinished copy or download")
+    if _joins_ogg_streams(path):
+        raise AudioError(path, "it is several Ogg files joined, of which only one would be read")
     if decoder.lossless:
         content = samples_hash.hexdigest()
     else:
@@ -89,6 +93,19 @@ def inspect(path: str | Path) -> AudioInfo:
         with Path(path).open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     return AudioInfo(content, max(1, round(num_frames * SAMPLE_RATE / decoder.rate)))
+
+
+def _joins_ogg_streams(path: str) -> bool:
+    """Whether an Ogg file's last page belongs to a stream that was not there at its start."""
+    with Path(path).open("rb") as file:
+        head = file.read(_OGG_PAGE_BYTES)
+        if not head.startswith(b"OggS"):
+            return False
+        file.seek(max(0, file.seek(0, 2) - _OGG_PAGE_BYTES))
+        tail = file.read()
+    serial = re.compile(rb"OggS\0.{9}(.{4})", re.DOTALL)
+    opening = itertools.takewhile(lambda page: page[0][5] & 2, serial.finditer(head))
+    return not set(serial.findall(tail)[-1:]) <= {page[1] for page in opening}
 
 
 class _Sndfile:
@@ -155,8 +172,10 @@ class _FFmpeg:
                 return
 
     def is_truncated(self, decoded_frames: int) -> bool:
-        # Raw AAC and MP3 streams state no length; FFmpeg only guesses one from the bit rate.
-        states_length = self._container.format.name not in ("aac", "mp3", "amr")
+        # A raw stream's length is only FFmpeg's guess from the bit rate, unless an MP3 has an
+        # encoder's header, which also delays its start.
+        is_raw = self._container.format.name in ("aac", "mp3", "amr")
+        states_length = not is_raw or bool(self._stream.start_time)
         alone = len(self._container.streams) == 1
         declared_seconds = (self._container.duration or 0) / 1e6
         return states_length and alone and decoded_frames / self.rate < declared_seconds - 1
@@ -174,12 +193,16 @@ def _mono(channels: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _open(path: str) -> Iterator[_Sndfile | _FFmpeg]:
-    """Open with libsndfile, or with FFmpeg for what that cannot read (M4A, WebM)."""
+    """Open with libsndfile, or with FFmpeg for what that cannot read, or not whole."""
     if not Path(path).is_file():
         raise AudioError(path, "there is no such file")
     try:
         file = soundfile.SoundFile(path)
-    except soundfile.LibsndfileError:
+    except (soundfile.LibsndfileError, TypeError):
+        file = None
+    # libsndfile ends an MP3 where its first frames suggest, and cannot seek in GSM.
+    if file is not None and (file.format == "MP3" or not file.seekable()):
+        file.close()
         file = None
     if file is not None:
         with file, _faults_named(path, soundfile.LibsndfileError):

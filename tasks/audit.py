@@ -60,27 +60,31 @@ def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
 
 
 def check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, int]:
-    """Count, per split, the clips that repeat training audio. A user's test split may have none."""
-    leaks = _overlapping_train(clips)
+    """Count the dev clips that repeat audio of train, and the test clips that repeat either.
+
+    A user's test split may have none.
+    """
+    train, dev = clips.filter(split="train"), clips.filter(split="dev")
+    tests = clips.filter(~pl.col("split").is_in(["train", "dev"]))
+    leaks = pl.concat([_overlapping(dev, train), _overlapping(tests, pl.concat([train, dev]))])
     audible = [
         any(_is_audible(*span)) for span in leaks.select("path", "first", "last").iter_rows()
     ]
     leaks = leaks.filter(pl.Series(audible, dtype=pl.Boolean))
     refuse(
         leaks.filter(~pl.col("split").is_in([*official_splits, "dev"])),
-        "These test clips repeat audio that is in train",
+        "These test clips repeat audio that is in train or dev",
         "Remove one copy of each, or keep the whole recording in one split.",
         show="twin",
     )
     return dict(leaks.group_by("split").len().sort("split").iter_rows())
 
 
-def _overlapping_train(clips: pl.DataFrame) -> pl.DataFrame:
-    """For each other clip, the training span that starts before its end and reaches furthest."""
+def _overlapping(clips: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
+    """For each clip, the seen span that starts before its end and reaches furthest into it."""
     reach = pl.col("end_sample").cum_max().over("content")
-    train = (
-        clips.filter(split="train")
-        .sort("start_sample")
+    twins = (
+        seen.sort("start_sample")
         # What remains ends later the later it starts, so the last to start reaches furthest.
         .filter(pl.col("end_sample") == reach)
         .select(
@@ -92,12 +96,13 @@ def _overlapping_train(clips: pl.DataFrame) -> pl.DataFrame:
     )
     margin = ((pl.col("end_sample") - pl.col("start_sample")) // 2).clip(1, _MIN_OVERLAP_SAMPLES)
     return (
-        clips.filter(pl.col("split") != "train")
-        .select("origin", "split", "path", "content", "start_sample", "end_sample", margin=margin)
+        clips.select(
+            "origin", "split", "path", "content", "start_sample", "end_sample", margin=margin
+        )
         .with_columns(latest=pl.col("end_sample") - pl.col("margin"))
         .sort("latest")
         .join_asof(
-            train, left_on="latest", right_on="twin_start", by="content", check_sortedness=False
+            twins, left_on="latest", right_on="twin_start", by="content", check_sortedness=False
         )
         .filter(pl.col("twin_end") >= pl.col("start_sample") + pl.col("margin"))
         .with_columns(

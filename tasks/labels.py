@@ -17,7 +17,16 @@ def unify(labels: Iterable[str]) -> dict[str, str]:
     most_frequent: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         most_frequent.setdefault(label.casefold(), label)
-    return {label: standard(label) or most_frequent[label.casefold()] for label in counts}
+    found = {label: standard(label) for label in most_frequent.values()}
+    names = {label: _code_of_name(label, alternatives=True) for label in found}
+    # Bengali joins `bn`. But Castilian beside Spanish, or the accent Scottish, is its own class.
+    joinable = {code for label, code in found.items() if not names[label]} - {None}
+    claims = Counter(code for code in names.values() if code in joinable)
+    spelled = {
+        label: code or (claims[names[label]] == 1 and names[label]) or label
+        for label, code in found.items()
+    }
+    return {label: spelled[most_frequent[label.casefold()]] for label in counts}
 
 
 def standard(label: str) -> str | None:
@@ -50,11 +59,22 @@ def _shortest_code(code: str) -> str:
     return short if _three_letter_code(short) == code else code
 
 
-def _code_of_name(name: str) -> str | None:
+def _code_of_name(name: str, alternatives: bool = False) -> str | None:
+    """From a language's usual English or own name; with `alternatives`, from any English one."""
+    language = _find(name)
+    if language is None or len(name) <= 3:
+        return None
+    is_usual = name.casefold() in (
+        language.display_name().casefold(),
+        language.autonym().casefold(),
+    )
+    # `find` also matches prefixes, which would turn the accent "English RP" into English.
+    is_exact = _find(name, "en") == language != _find(name[:-1], "en")
+    return standard(str(language)) if is_usual or (alternatives and is_exact) else None
+
+
+def _find(name: str, written_in: str | None = None) -> langcodes.Language | None:
     try:
-        language = langcodes.find(name)
+        return langcodes.find(name, written_in)
     except LookupError:
         return None
-    # `find` also matches prefixes, which would turn the accent "English RP" into English.
-    exact = name.casefold() in (language.display_name().casefold(), language.autonym().casefold())
-    return standard(str(language)) if exact and len(name) > 3 else None

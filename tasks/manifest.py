@@ -23,7 +23,7 @@ _SYNONYMS = {
     "id": "utt_id utterance_id clip_id",
     "split": "set subset partition",
     "speaker": "speaker_id spk spk_id client_id artist singer",
-    "start": "start_time start_seconds",
+    "start": "start_time start_seconds begin begin_time onset",
     "end": "end_time end_seconds stop",
 }
 _SPLIT_SYNONYMS = {
@@ -32,7 +32,7 @@ _SPLIT_SYNONYMS = {
     "testing": "test",
 }
 # Columns that lidbench adds to the clip and score tables; a user's get a trailing underscore.
-_RESERVED = {"content", "start_sample", "end_sample", "predicted", "seconds", "audio_key"}
+_RESERVED = re.compile(r"(content|(start|end)_sample|num_samples|predicted|seconds|audio_key)_*")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,10 @@ def read_manifest(path: Path) -> Corpus:
     path = Path(os.path.abspath(path))  # noqa: PTH100 - resolving a link would move its audio
     table = read_table(path, lambda cells: {"path", "language"} <= set(_names(cells).values()))
     sidecar = _sidecar(path)
-    facts = json.loads(read_text(sidecar)) if sidecar.exists() else {}
+    try:
+        facts = dict(json.loads(read_text(sidecar))) if sidecar.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{sidecar} is damaged ({error}). Prepare the corpus again.") from error
     name = facts.get("name") or (path.parent.name if path.stem == "manifest" else path.stem)
     clips = to_clips(table, path.parent, str(path))
     return Corpus(name, clips, facts.get("official", False), facts.get("excluded", {}))
@@ -132,7 +135,8 @@ def refuse(rows: pl.DataFrame, fault: str, next_step: str, show: str | None = No
 def _names(columns: list[str]) -> dict[str, str]:
     """Renames that give the known columns their standard names; others keep theirs."""
     typed = {re.sub(r"[\s-]+", "_", name.strip().lower()): name for name in reversed(columns)}
-    renames = {name: f"{name}_" for name in columns if name in _RESERVED or name[:5] == "logp_"}
+    renames = {name: f"{name}_" for name in columns if _RESERVED.fullmatch(name)}
+    renames |= {name: f"_{name}" for name in columns if re.match("_*logp_", name)}
     for standard in (*COLUMNS, *_OPTIONAL_COLUMNS):
         spellings = [standard, *_SYNONYMS.get(standard, "").split()]
         if standard in columns:
@@ -147,14 +151,25 @@ def _locate(folder: Path, cell: str) -> str:
 
 
 def _with_spans(table: pl.DataFrame) -> pl.DataFrame:
-    """Spans come as `start` and `end`, or as a start (`offset` in NeMo) and a `duration`."""
+    """Spans come as a start with an end or a duration. `offset` is whichever side is missing."""
     typed = {name.strip().lower(): name for name in table.columns}
-    if "offset" in typed and table["start"].is_null().all():
-        table = table.with_columns(start=typed["offset"]).drop(typed["offset"])
+
+    def has(name: str) -> bool:
+        return table[name].is_not_null().any()
+
+    if "offset" in typed and not (has("start") and has("end")):
+        side = "end" if has("start") else "start"
+        table = table.with_columns(pl.col(typed["offset"]).alias(side)).drop(typed["offset"])
     table = _with_seconds(_with_seconds(table, "start"), "end")
-    if "duration" in typed and table["end"].is_null().all() and table["start"].is_not_null().any():
-        duration = _with_seconds(table, typed["duration"])[typed["duration"]]
-        table = table.with_columns(end=pl.col("start") + duration)
+    length = next((typed[name] for name in ("duration", "length", "dur") if name in typed), None)
+    if length and has("start") and not has("end"):
+        table = table.with_columns(end=pl.col("start") + _with_seconds(table, length)[length])
+    if has("start") != has("end"):
+        refuse(
+            table.filter(pl.col("path").is_duplicated()),
+            f"These rows cut a file up but have no '{'end' if has('start') else 'start'}'",
+            "Name the two columns 'start' and 'end'.",
+        )
     return table
 
 

@@ -11,10 +11,11 @@ import polars as pl
 import xxhash
 
 from .. import UserError
+from . import labels
 from .audit import audit, check_overlaps
 from .augmentation import AugmentationSpec
 from .corpora import open_corpus
-from .definitions import TASKS
+from .definitions import TASKS, Task
 from .files import digest
 from .index import AUDIO_KEY, index_audio
 from .manifest import FILE_COLUMNS
@@ -98,7 +99,7 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     for split, source in spec.test_sets:
         if any((part["split"] == split).any() for part in parts):
             raise UserError(f"The corpus already has a split '{split}'. Rename test_sets.{split}.")
-        parts.append(_test_set(split, source, TASKS[spec.task].domain, ledger))
+        parts.append(_test_set(split, source, TASKS[spec.task], languages, ledger))
     clips = _in_fixed_order(_budgeted(pl.concat(parts, how="diagonal_relaxed"), spec, ledger))
     if not clips.filter(split="dev")["language"].is_in(languages).any():
         raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
@@ -157,10 +158,20 @@ def has_tracks(clips: pl.DataFrame) -> bool:
     return "track" in clips.columns and clips["track"].cast(pl.String).str.contains(lists).any()
 
 
+def _in_labels_of(clips: pl.DataFrame, trained: list[str], joins_chinese: bool) -> pl.DataFrame:
+    """Spell another corpus's languages as the main corpus does."""
+    own = clips["language"].unique().to_list()
+    spelled = labels.unify([*trained, *own])
+    as_trained = {spelled[name]: name for name in trained}
+    if joins_chinese:
+        as_trained = {a: b for a, b in _SAME_IN_ULID.items() if b in trained} | as_trained
+    renames = {name: as_trained.get(spelled[name], name) for name in own}
+    return clips.with_columns(pl.col("language").replace(renames))
+
+
 def _speech_corpus(source: str, languages: list[str], ledger: _Ledger) -> pl.DataFrame:
     corpus = open_corpus(source)
-    renames = {a: b for a, b in _SAME_IN_ULID.items() if b in languages and a not in languages}
-    clips = corpus.clips.with_columns(pl.col("language").replace(renames))
+    clips = _in_labels_of(corpus.clips, languages, joins_chinese=True)
     clips = ledger.keep(clips, pl.col("language").is_in(languages), "speech in an unsung language")
     if clips.is_empty():
         raise UserError(f"{source} has no speech in {', '.join(languages)}. Check its labels.")
@@ -178,14 +189,18 @@ def _speech_corpus(source: str, languages: list[str], ledger: _Ledger) -> pl.Dat
     return clips
 
 
-def _test_set(split: str, source: str, domain: str, ledger: _Ledger) -> pl.DataFrame:
+def _test_set(
+    split: str, source: str, task: Task, languages: list[str], ledger: _Ledger
+) -> pl.DataFrame:
     corpus = open_corpus(source)
     is_test = ~pl.col("split").is_in(["train", "dev"]).fill_null(False)
     clips = ledger.keep(corpus.clips, is_test, f"train or dev of {split}")
     if clips.is_empty():
         raise UserError(f"{source} has only train and dev rows. Give test_sets.{split} test clips.")
     ledger.excluded.update(corpus.excluded)
-    clips = index_audio(clips, ledger.cache_dir)
+    clips = index_audio(_in_labels_of(clips, languages, task.adds_speech), ledger.cache_dir)
+    stated = set(clips.get_column("domain", default=pl.Series(dtype=pl.String)).str.to_lowercase())
+    domain = stated.pop() if stated in ({"speech"}, {"singing"}) else task.domain
     return clips.with_columns(split=pl.lit(split), _domain=pl.lit(domain))
 
 

@@ -1,5 +1,6 @@
 """Carving missing splits and taking nested subsets. Neither depends on a seed or on row order."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -9,10 +10,12 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from .. import UserError
+from .audio import SAMPLE_RATE
 
 _HELD_OUT_SHARE = 0.1
 # Dev is scored after every epoch, so it must not grow with the corpus.
 _MAX_HELD_OUT_SECONDS = 3600
+_MAX_OVERSHOOT_SECONDS = 30
 
 
 def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
@@ -36,7 +39,10 @@ def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         clips = clips.with_columns(
             split=pl.when(pl.Series(chosen)).then(pl.lit(split)).otherwise("split")
         )
-        notes.append(f"The {split} split was carved from train, by {' or '.join(units)}.")
+        share = clips["seconds"].filter(pl.Series(chosen)).sum() / clips["seconds"].sum()
+        notes.append(
+            f"{split} is {share:.0%} of the audio, carved from train by {' or '.join(units)}."
+        )
     return clips, notes
 
 
@@ -91,7 +97,7 @@ def _pick_groups(clips: pl.DataFrame) -> list:
                 pick(group)
         if not held_seconds[language] and (free := list(filter(can_leave, groups))):
             smallest = min(free, key=sizes.__getitem__)
-            if sizes[smallest] <= sum(sizes.values()) / 2:
+            if sizes[smallest] <= min(sum(sizes.values()) / 2, 2 * _MAX_HELD_OUT_SECONDS):
                 pick(smallest)
     return list(picked)
 
@@ -116,22 +122,37 @@ def _shuffle_rank(clips: pl.DataFrame) -> pl.Series:
 
 
 def subset(train: pl.DataFrame, minutes: float | None, hours: float | None) -> pl.DataFrame:
-    """At most about `minutes` per language and `hours` in all; a smaller budget's clips come first.
+    """About `minutes` of each language and `hours` in all; a smaller budget's audio comes first.
 
-    Within a language the speakers take turns, and so do the languages within `hours`.
+    Within a language the speakers take turns. Its last clip is cut if it would go far over.
     """
+    totals = train.group_by("language").agg(pl.sum("seconds"))["seconds"].sort().to_numpy()
+    seconds = math.inf if minutes is None else minutes * 60
+    if hours is not None:
+        seconds = min(seconds, _equal_share(totals, hours * 3600))
     before = pl.col("seconds").cum_sum() - pl.col("seconds")
-    ordered = (
+    room = (seconds - pl.col("_turn")).clip(1, pl.col("seconds"))
+    is_cut = pl.col("seconds") - room > _MAX_OVERSHOOT_SECONDS
+    cut_end = pl.col("start_sample") + (room * SAMPLE_RATE).cast(pl.Int64)
+    return (
         train.with_columns(_rank=_shuffle_rank(train))
         .with_row_index("_row")
         .sort("_rank", "language")
         .with_columns(_turn=before.over("language", pl.coalesce("speaker", "content")).round(3))
         .sort("_turn", "_rank", "language")
         .with_columns(_turn=before.over("language").round(3))
-        .sort("_turn", "language")
+        .filter(pl.col("_turn") < seconds)
+        .with_columns(end_sample=pl.when(is_cut).then(cut_end).otherwise("end_sample"))
+        .with_columns(seconds=(pl.col("end_sample") - pl.col("start_sample")) / SAMPLE_RATE)
+        .sort("_row")
+        .drop("_rank", "_row", "_turn")
     )
-    if minutes is not None:
-        ordered = ordered.filter(pl.col("_turn") < minutes * 60)
-    if hours is not None:
-        ordered = ordered.filter((before < hours * 3600) | (pl.col("_turn") == 0))
-    return ordered.sort("_row").drop("_rank", "_row", "_turn")
+
+
+def _equal_share(totals: np.ndarray, budget: float) -> float:
+    """The cap under which `totals`, in ascending order, add up to the budget."""
+    for position, total in enumerate(totals):
+        if total > (share := budget / (len(totals) - position)):
+            return round(share, 3)
+        budget -= total
+    return math.inf

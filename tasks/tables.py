@@ -127,7 +127,7 @@ def _split_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
     rows = _tab_rows(text) if separator == "\t" else _quoted_rows(path, text, separator)
     for number, cells in rows:
         cells = [cell.strip() for cell in cells]
-        if any(cells) and not cells[0].startswith("# "):
+        if any(cells[1:]) or (any(cells) and not cells[0].startswith("#")):
             yield number, cells
 
 

@@ -77,6 +77,11 @@ class Crashing(Dropped):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Quitting(Dropped):
+    def forward(self, clips):
+        os._exit(0)
+
+
 class Diverging(Dropped):
     def forward(self, clips):
         return super().forward(clips) / 0

@@ -102,7 +102,7 @@ def _show_audit(facts: dict[str, Any]) -> None:
             f"(the commonest language: {percent(rates['chance'])}%)."
         )
     for split, count in audit["overlapping_train"].items():
-        print(f"{count:,} clip(s) of {split} repeat audio that is in train.")
+        print(f"{count:,} clip(s) of {split} repeat audio that training has seen.")
 
 
 def _show_excluded(excluded: dict[str, int]) -> None:

@@ -24,7 +24,7 @@ def list_cards(as_json: Json = False) -> None:
     def show(rows: list[dict[str, Any]]) -> None:
         keys = ["name", "summary", "languages", "licence"]
         table(keys, ([row[key] for key in keys] for row in rows))
-        print("\nAlso: hf:ID_OR_DIR, s3prl:NAME, fairseq:PATH, card.yaml, file.py:Class")
+        print("\nAlso: hf:ID_OR_DIR, s3prl:NAME, fairseq:PATH, card.yaml, file.py:Class, A@6+B")
 
     report(work, as_json, show)
 

@@ -11,15 +11,14 @@ import torch
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.files import digest, write_json
 from ...tasks.protocol import TaskData
-from ...upstreams.contract import relative_errors
 from ...upstreams.upstream import Upstream
 from . import space
+from .probe import same_probe, save_probe
 from .states import storage_dtype
 from .store import Store
 
 # Above the fp32 rounding that differs between machines, and far below any change of code.
 _PROBE_TOLERANCE = 1e-3
-_PROBE_STRIDE_FRAMES = 16
 _PROBE_FILE = "probe.npy"
 
 
@@ -34,13 +33,12 @@ class FeatureCache(ExitStack):
     """One upstream's view of the cache. Its stores are safe from eviction until it is closed."""
 
     def __init__(
-        self, cache_dir: Path, max_gb: float, upstream: Upstream, pin: str | None = None
+        self, cache_dir: Path, max_gb: float, upstream: Upstream, pin: space.Pin | None = None
     ) -> None:
         super().__init__()
         self._cache_dir, self._max_bytes, self._pin = cache_dir, max_gb * 1e9, pin
         self._upstream = upstream
         self._key = digest([upstream.located.fingerprint, upstream.precision])
-        self._probe = upstream.probe[:, ::_PROBE_STRIDE_FRAMES]
         self._open: dict[Path, Store] = {}
         self._promised_bytes: dict[Path, int] = {}
 
@@ -93,18 +91,8 @@ class FeatureCache(ExitStack):
             for folder, facts, *_ in space.holdings(self._cache_dir)
             if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
             and set(need.indices) <= set(facts["states"])
-            and self._same_probe(folder)
+            and same_probe(folder / _PROBE_FILE, self._upstream, _PROBE_TOLERANCE)
         ]
-
-    def _same_probe(self, folder: Path) -> bool:
-        """Catches a change that the key cannot see, such as a file that a plugin reads."""
-        try:
-            stored = torch.from_numpy(np.load(folder / _PROBE_FILE))
-        except (OSError, ValueError, EOFError):
-            return False
-        return stored.shape == self._probe.shape and bool(
-            relative_errors(self._probe, stored).max() < _PROBE_TOLERANCE
-        )
 
     def _create(self, need: Need) -> Store:
         folder = self._cache_dir / "features" / f"{self._key}-{need.kind}-{uuid.uuid4().hex[:8]}"
@@ -116,5 +104,5 @@ class FeatureCache(ExitStack):
             "states": need.indices,
         }
         write_json(folder / space.STORE_FILE, facts)
-        np.save(folder / _PROBE_FILE, self._probe.numpy())
+        save_probe(folder / _PROBE_FILE, self._upstream)
         return Store(folder)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...tasks.audio import SAMPLE_RATE
 from ...tasks.threads import map_ahead
 from ...tasks.windows import Windows
 from ...upstreams.upstream import Upstream
@@ -14,6 +15,7 @@ from .states import States, encode
 from .store import Store, StoreReader
 
 _POOLED_IN_MEMORY_BYTES = 2 << 30
+_SCORING_BYTES = 1 << 30
 
 
 class Feed:
@@ -27,7 +29,9 @@ class Feed:
     @property
     def scoring_samples(self) -> int:
         """How much audio to score at once."""
-        return 3 * self.upstream.batch_samples
+        upstream = self.upstream
+        bytes_per_second = 4 * len(self.indices) * upstream.width * upstream.frames_per_second
+        return min(3 * upstream.batch_samples, int(_SCORING_BYTES / bytes_per_second * SAMPLE_RATE))
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[States]:
         """The states of each batch of window rows, computed only when asked for."""

@@ -33,6 +33,12 @@ class Holding(NamedTuple):
     last_used: float
 
 
+class Pin(NamedTuple):
+    name: str
+    holder: Path | None = None
+    """A lock that keeps the pin alive. Jobs in a queue hold none, so theirs expires instead."""
+
+
 def lock(cache_dir: Path) -> FileLock:
     """Held while stores are created, sized or removed."""
     (cache_dir / "features").mkdir(parents=True, exist_ok=True)
@@ -60,11 +66,11 @@ def size_of(folder: Path) -> int:
 
 
 @contextmanager
-def lease(folder: Path, pin: str | None = None) -> Iterator[None]:
+def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
     (folder / "leases").mkdir(exist_ok=True)
     (folder / STORE_FILE).touch()
     if pin:
-        (folder / "leases" / f"{pin}.pin").touch()
+        (folder / "leases" / f"{pin.name}.pin").write_text(str(pin.holder or ""), "utf-8")
     path = folder / "leases" / f"{uuid.uuid4().hex}.lock"
     try:
         with FileLock(path):
@@ -79,9 +85,16 @@ def unpin(cache_dir: Path, pin: str) -> None:
 
 
 def in_use(folder: Path, pins: bool = True) -> bool:
-    ages = (time.time() - pin.stat().st_mtime for pin in folder.glob("leases/*.pin"))
-    pinned = pins and any(age < _PIN_SECONDS for age in ages)
+    pinned = pins and any(map(_is_alive, folder.glob("leases/*.pin")))
     return pinned or any(map(is_locked, folder.glob("leases/*.lock")))
+
+
+def _is_alive(pin: Path) -> bool:
+    with suppress(FileNotFoundError):
+        if holder := pin.read_text("utf-8"):
+            return Path(holder).exists() and is_locked(Path(holder))
+        return time.time() - pin.stat().st_mtime < _PIN_SECONDS
+    return False
 
 
 def reserve(folder: Path, total_bytes: int) -> None:

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...leaderboard.record import ATTRIBUTION_FILE, LOGISTICS_KEYS, RESULT_FILE
+from ...leaderboard.record import ATTRIBUTION_FILE, LOGISTICS_KEYS, RESULT_FILE, read_result
 from ...tasks.augmentation import FOLDER_KEYS
-from ...tasks.files import digest
+from ...tasks.files import digest, write_json
 from ...upstreams import Card
 from ..config import Config
 from ..heads import HeadKind
 from ..settings import flatten
-from .status import Slot
+from .status import Slot, is_whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +23,16 @@ class Cell:
     head: HeadKind
     upstream_fingerprint: str
     data_fingerprint: str
+    candidates_fingerprint: str | None = None
+    """Of all the upstreams among which dev chooses, since their names alone may recur."""
 
     @property
     def id(self) -> str:
         """Covers what the experiment is, and not where its files lie or how it is executed."""
         named = {"upstream": self.card.name, "head": self.head.name}
         contents = self.upstream_fingerprint, self.head.fingerprint, self.data_fingerprint
+        if self.candidates_fingerprint:
+            contents += (self.candidates_fingerprint,)
         return digest([experiment(self.config) | named, contents])
 
     @property
@@ -46,8 +50,23 @@ class Cell:
         return self.slot.folder / f"{self.id}.lock"
 
     @property
+    def description(self) -> dict[str, Any]:
+        """What the card says about the upstream without affecting its states."""
+        keys = ("name", "licence", "languages", "pretrained_on")
+        return {key: getattr(self.card, key) for key in keys}
+
+    def enter(self) -> None:
+        """Register the cell, and bring a finished run's description in line with its card."""
+        self.slot.enter(self.run_dir, self.lock_path, self.is_done)
+        if self.is_trained:
+            result = read_result(self.run_dir)
+            described = result["upstream"] | self.description
+            if described != result["upstream"]:
+                write_json(self.run_dir / RESULT_FILE, result | {"upstream": described})
+
+    @property
     def is_trained(self) -> bool:
-        return (self.run_dir / RESULT_FILE).exists()
+        return is_whole(self.run_dir)
 
     @property
     def is_done(self) -> bool:

@@ -19,6 +19,7 @@ from ..errors import RunError
 from ..features.cache import FeatureCache
 from ..features.feeds import Feed, LiveFeed
 from ..features.planning import Demand, claim_stores, fill_stores, open_feed
+from ..features.space import Pin
 from ..features.store import Store
 from ..locks import waiting_lock
 from ..training import ranks
@@ -30,6 +31,7 @@ from ..training.system import state_indices
 from .cell import Cell
 from .results import write_results
 from .trust import trust
+from .variants import reopen_if_outdated
 
 
 @dataclass
@@ -45,7 +47,7 @@ class _Session:
 def carry_out(
     cells: Sequence[Cell],
     peers: Sequence[Cell],
-    pin: str | None = None,
+    pin: Pin | None = None,
     located: Located | None = None,
     datas: dict[DataSpec, TaskData] | None = None,
 ) -> dict[Cell, Exception]:
@@ -66,6 +68,8 @@ def carry_out(
             _check_unchanged(first.card.name, located.fingerprint, first.upstream_fingerprint)
             upstream = Upstream(located, first.config.precision, str(device))
             say(_describe(upstream))
+            for cell in cells if ranks.count() == 1 else ():
+                reopen_if_outdated(cell, upstream)
             session = _Session(upstream, dict(datas or {}), errors)
             demands = _demands(session, [peer for peer in peers if not peer.is_done])
             limits = first.config.cache_dir, first.config.cache.max_gb

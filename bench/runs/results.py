@@ -21,10 +21,13 @@ from ..errors import RunError
 from ..features.feeds import Feed
 from ..training.learner import Learner
 from .cell import Cell
+from .variants import variant
 
 _LIBRARIES = ("torch", "transformers", "lightning", "numpy", "soundfile", "soxr", "av")
 # Run folders get shared, and a cluster's set-up commands may well hold tokens.
 _UNRECORDED_KEYS = ("slurm", "wandb", "launcher", "workers")
+# Whoever repeats a run from its config.yaml does so in their own folders and on their own hardware.
+_LOCAL_KEYS = ("out", "cache", "device", "devices")
 
 
 def write_results(
@@ -52,12 +55,15 @@ def write_results(
 
     config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
     with atomic(cell.run_dir / record.CONFIG_FILE) as scratch:
-        scratch.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+        portable = {key: value for key, value in config.items() if key not in _LOCAL_KEYS}
+        scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
     with atomic(cell.run_dir / record.WEIGHTS_FILE) as scratch:
         save_file(learner.best_weights, scratch)
         # safetensors writes for its owner alone; a run is read by whoever may read its config.
         scratch.chmod((cell.run_dir / record.CONFIG_FILE).stat().st_mode)
 
+    upstream = feed.upstream.facts() | cell.description
+    upstream |= {"variant": variant(cell, feed.upstream), "candidates": cell.candidates_fingerprint}
     task, progress = TASKS[cell.config.task], learner.progress
     result: record.Result = {
         "format": record.FORMAT,
@@ -66,7 +72,7 @@ def write_results(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "config": config,
         "task": {"name": task.name, "decision": task.decision, "metrics": task.metrics},
-        "upstream": cast(record.UpstreamFacts, feed.upstream.facts() | {"name": cell.card.name}),
+        "upstream": cast(record.UpstreamFacts, upstream),
         "data": cast(record.DataFacts, data.facts),
         "training": _training_facts(cell, learner, feed, dev_loss),
         "metrics": {

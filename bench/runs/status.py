@@ -1,9 +1,12 @@
 """What became of each cell, kept in `OUT/.cells` so that any process can tell."""
 
 import json
+import subprocess
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -68,15 +71,27 @@ class Slot:
     def recorded_state(self) -> str | None:
         return _read(self._path).get("state")
 
+    @property
+    def slurm_job(self) -> str | None:
+        return _read(self._path).get("job")
+
     def status(self) -> Status:
-        return _status(self._path)
+        return _status(self._path, lambda: None)
 
 
 def statuses(out: Path) -> list[Status]:
-    found = [_status(path) for path in (out / _FOLDER).glob("*.json")]
+    queue = cache(queued_jobs)
+    found = [_status(path, queue) for path in (out / _FOLDER).glob("*.json")]
     if not found:
         raise UserError(f"{out} holds no runs. Give the folder that was named with out=.")
     return sorted(found, key=lambda status: (STATES.index(status["state"]), status["cell"]))
+
+
+def is_whole(run_dir: Path) -> bool:
+    """Whether a run's result can be read, and the files that it promises are there."""
+    splits = _read(run_dir / "result.json").get("metrics", {})
+    parts = ["weights.safetensors", *(f"scores/{split}.parquet" for split in splits)]
+    return bool(splits) and all((run_dir / part).is_file() for part in parts)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -85,14 +100,30 @@ def _read(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _status(path: Path) -> Status:
+def queued_jobs() -> set[str] | None:
+    """This user's Slurm jobs, or None where the queue cannot be asked. Needs no accounting."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["squeue", "--me", "--noheader", "--format", "%F"]
+        return set(subprocess.check_output(command, text=True, timeout=60).split())
+    return None
+
+
+def _status(path: Path, queue: Callable[[], set[str] | None]) -> Status:
     facts = _read(path)
     state, why = facts.get("state", "pending"), facts.get("reason")
     run_dir = path.parents[1] / facts.get("run", "")
     if state == "running" and not is_locked(path.with_name(facts["lock"])):
         state, why = "pending", "It was interrupted. The same command resumes it."
-    if state == "done" and not run_dir.exists():
-        state, why = "pending", "Its run folder was removed."
+    if state == "done" and not is_whole(run_dir):
+        state, why = "pending", "Its run folder was removed or damaged."
+    if state == "pending" and (job := facts.get("job")):
+        jobs = queue()
+        has_left = jobs is not None and job not in jobs
+        why = (
+            f"Slurm job {job} has ended. The same command resumes it."
+            if has_left
+            else f"Slurm job {job}."
+        )
     log = Path(facts.get("log") or path.with_suffix(".log"))
     return {
         "cell": facts.get("cell", path.stem),

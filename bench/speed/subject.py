@@ -39,7 +39,9 @@ class Subject:
         is_comparable = card.source.startswith("hf:") and isinstance(
             self.upstream.module, PackedWav2Vec2
         )
-        if not (is_comparable and (found := on_disk(card, card.source.removeprefix("hf:")))):
+        if card.has_one_state or not (
+            is_comparable and (found := on_disk(card, card.source.removeprefix("hf:")))
+        ):
             raise UserError(
                 f"{card.name} is no wav2vec2, HuBERT or WavLM checkpoint. Time one of those."
             )

@@ -59,6 +59,7 @@ def forecast(grid: Grid) -> dict[str, Any]:
         seconds += estimate.seconds
     return {
         "cells": cells,
+        "failed": [cell for cell in cells if cell["state"] == "broken"],
         "left_out": grid.left_out,
         "downloads": list(dict.fromkeys(downloads)),
         "disk_gb": min(disk_bytes / 1e9, grid.configs[0][0].cache.max_gb),
@@ -85,20 +86,23 @@ class _Estimate:
         with torch.no_grad():
             pass_seconds = _timed(lambda: upstream(waves), upstream.device)
         self._seconds_per_sample = pass_seconds / sum(map(len, waves))
-        demands = {
-            cell: Demand(
-                cell.config,
-                cell.head.pools_first,
-                state_indices(cell.config.layers, upstream),
-                datas[cell.config.data_spec],
-            )
-            for cell in cells
-        }
+        demands = {}
+        for cell in cells:
+            try:
+                indices = state_indices(cell.config.layers, upstream)
+            except UserError as error:
+                self.cells[cell] = {"state": "broken", "reason": str(error)}
+            else:
+                data = datas[cell.config.data_spec]
+                demands[cell] = Demand(cell.config, cell.head.pools_first, indices, data)
         stored = self._store(cells[0].config, list(demands.values()))
         live_passes, step_seconds = {}, {}
         for cell, demand in demands.items():
             need, config = need_of(demand), cell.config
             feed = need.kind if need and need in stored else "live"
+            self.cells[cell] = {"state": "pending", "feed": feed}
+            if cell.head.is_fitted:
+                continue  # its cost cannot be had without fitting it
             key = (
                 cell.head.name,
                 feed,
@@ -111,7 +115,6 @@ class _Estimate:
             num_steps = (
                 config.train.epochs * len(demand.data.rows("train")) / config.train.batch_size
             )
-            self.cells[cell] = {"state": "pending", "feed": feed}
             self.seconds += num_steps * step_seconds[key]
             if feed == "live":
                 live_passes[config.schedule_key if config.frozen else cell] = _live_samples(demand)

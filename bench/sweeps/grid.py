@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ... import UserError, upstreams
 from ...leaderboard.record import LOGISTICS_KEYS
-from ...upstreams.registry import expand
+from ...tasks.progress import say
+from ...upstreams.registry import anchored, expand
 from ..config import Config
-from ..resolution import LIST_KEYS, MeaninglessError, check_keys, resolve
+from ..resolution import LIST_KEYS, MeaninglessError, check_keys, resolve, spelled
 from ..runs.cell import slot_of
 from ..settings import Settings, flatten
 
@@ -39,13 +40,17 @@ def expand_grid(settings: Settings) -> Grid:
     if size > MAX_CELLS:
         raise UserError(f"This sweep has {size:,} cells; the limit is {MAX_CELLS:,}. Split it up.")
     if select:
-        grids[0]["candidates"] = [[upstreams.resolve(name).name for name in grids[0]["upstream"]]]
+        chosen_among = grids[: len(bases)] or grids
+        names = [name for axes in chosen_among for name in axes.get("upstream", []) if name]
+        for axes in chosen_among:
+            axes["candidates"] = [list(dict.fromkeys(upstreams.resolve(n).name for n in names))]
 
     cells = [
         dict(zip(axes, values, strict=True)) for axes in grids for values in product(*axes.values())
     ]
     varying = _varying(cells)
-    grid, seen, rules = Grid(), set(), [_axes(rule) for rule in excludes]
+    grid, seen, rules = Grid(), set(), [_rule(rule) for rule in excludes]
+    unused = list(rules)
     for cell in cells:
         label = _label(cell, varying)
         try:
@@ -54,13 +59,17 @@ def expand_grid(settings: Settings) -> Grid:
             grid.left_out.append({"cell": label, "reason": str(error)})
             continue
         key = slot_of(config, label).key
-        if any(_matches(rule, cell, config) for rule in rules):
+        matching = [rule for rule in rules if matches(rule, config, cell)]
+        unused = [rule for rule in unused if rule not in matching]
+        if matching:
             grid.left_out.append({"cell": label, "reason": "It matches an exclude rule."})
         elif key in seen:
             grid.left_out.append({"cell": label, "reason": "It is the same run as another cell."})
         else:
             seen.add(key)
             grid.configs.append((config, label))
+    for rule in unused:
+        say(f"The exclude rule {rule} matches no cell.")
     if not grid.configs:
         reasons = [f"{cell['cell']}: {cell['reason']}" for cell in grid.left_out]
         raise UserError.listing("No cell is left to run", reasons, "Change the grid.")
@@ -130,12 +139,27 @@ def _label(cell: Settings, varying: list[str]) -> str:
     return " ".join(parts())
 
 
-def _matches(rule: dict[str, list], cell: Settings, config: Config) -> bool:
+def _rule(settings: Settings) -> dict[str, list]:
+    check_keys(settings)
+    rule = {key: _values(key, value) for key, value in settings.items()}
+    return {
+        key: [value and spelled(key, value) for value in values] for key, values in rule.items()
+    }
+
+
+def matches(rule: dict[str, list], config: Config, typed: Settings) -> bool:
     """Whether every key of the rule lists the cell's value, as typed or by default."""
-    values = flatten(asdict(config)) | cell
-    return all(
-        _comparable(values.get(key)) in map(_comparable, listed) for key, listed in rule.items()
-    )
+    values = flatten(asdict(config)) | typed
+
+    def is_listed(key: str, listed: list) -> bool:
+        if key == "upstream":
+            sources = expand(*filter(None, listed))
+            own = {config.upstream, config.upstream.rpartition("#")[0]}
+            named = upstreams.resolve(config.upstream).name in listed
+            return named or any(anchored(name).partition("#")[0] in own for name in sources)
+        return _comparable(values.get(key)) in map(_comparable, listed)
+
+    return all(is_listed(key, listed) for key, listed in rule.items())
 
 
 def _comparable(value: object) -> object:

@@ -8,23 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import Queue
 
+from filelock import FileLock
+
 from ... import UserError
 from ...tasks.threads import num_cores
 from ..config import Config
 from ..errors import RunError
-from ..features.space import unpin
+from ..features.space import Pin, unpin
 from ..runs.cell import Cell
 from ..workers import call_in_workers
 from .plan import Job, Plan, Stage
 
 # One process uses about this many cores well; beyond it, separate cells scale better.
 _CORES_PER_WORKER = 8
-# Ctrl-C, a cancelled job and Slurm's warning of its time limit are no fault of a cell.
-_TOLD_TO_STOP = {
-    status
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
-    for status in (-number, 128 + number)
-}
+# A cancelled Slurm job, or one warned of its time limit, is no fault of its cells.
+_SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 
 
 def launch(plan: Plan) -> None:
@@ -42,8 +40,11 @@ def launch(plan: Plan) -> None:
 def run_job(job: Job) -> None:
     """Run one job afresh, whatever an earlier try or the extraction recorded for its cells."""
     for cell in job.cells:
-        cell.slot.enter(cell.run_dir, cell.lock_path, cell.is_done)
-    _Pool(_environments(job.cells[0].config, 1)).run(job)
+        cell.enter()
+    config = job.cells[0].config
+    _Pool(_environments(config, 1), _SLURM_SIGNALS).run(job)
+    if not _open(job.peers):
+        unpin(config.cache_dir, Stage(list(job.peers)).pin)
 
 
 def _environments(config: Config, num_jobs: int) -> list[dict[str, str]]:
@@ -77,7 +78,10 @@ def _visible_gpus(config: Config) -> list[str]:
 
 
 class _Pool:
-    def __init__(self, environments: list[dict[str, str]]) -> None:
+    def __init__(
+        self, environments: list[dict[str, str]], stop_signals: Sequence[int] = ()
+    ) -> None:
+        self._stop_statuses = {s for n in (signal.SIGINT, *stop_signals) for s in (-n, 128 + n)}
         self.size, self.stop = len(environments), threading.Event()
         self._free: Queue[dict[str, str]] = Queue()
         for environment in environments:
@@ -88,21 +92,22 @@ class _Pool:
         if self.size == 1 or len(jobs) == 1:
             self.run(Job(stage.cells, stage.cells))  # one process loads the upstream once
             return
-        try:
+        holder = stage.cells[0].slot.folder / f"{stage.pin}-{os.getpid()}.lock"
+        with FileLock(holder):
             if stage.extraction:
-                self._call(stage.extraction)
+                self._call(replace(stage.extraction, pin=Pin(stage.pin, holder)))
             with ThreadPoolExecutor(self.size) as threads:
                 list(threads.map(self.run, jobs))
-        finally:
-            unpin(stage.cells[0].config.cache_dir, stage.pin)
 
     def run(self, job: Job) -> None:
         """If the worker dies, the cells it was on are tried alone and the rest go on."""
         cells = _open(job.cells)
-        status = self._call(replace(job, cells=cells)) if cells else 0
-        if status in _TOLD_TO_STOP:
+        if not cells:
+            return
+        status = self._call(replace(job, cells=cells))
+        if status in self._stop_statuses:
             self.stop.set()
-        if not status or self.stop.is_set():
+        if self.stop.is_set():
             return
         left = _open(cells)
         suspects = [cell for cell in left if cell.slot.recorded_state == "running"]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ...tasks.files import digest
 from ...tasks.progress import say
 from ...tasks.protocol import DataSpec, TaskData, prepare
 from ..config import Config
+from ..features.space import Pin
 from ..heads import head_of
 from ..runs.cell import Cell, slot_of
 from ..runs.status import Slot
@@ -22,7 +23,7 @@ class Job:
 
     cells: Sequence[Cell]
     peers: Sequence[Cell]
-    pin: str | None = None
+    pin: Pin | None = None
 
     def __call__(self) -> None:
         if not all(cell.is_done for cell in self.cells or self.peers):
@@ -45,7 +46,7 @@ class Stage:
     @property
     def extraction(self) -> Job | None:
         stores = self.cells[0].config.frozen and self.cells[0].config.feed != "live"
-        return Job([], self.cells, self.pin) if stores else None
+        return Job([], self.cells, Pin(self.pin)) if stores else None
 
     @property
     def training(self) -> list[Job]:
@@ -106,6 +107,10 @@ def _describe(data: TaskData) -> str:
 
 
 def make_cell(config: Config, label: str, fingerprint: str, data: TaskData) -> Cell:
+    if config.units:
+        from ..transforms import check_fittable  # needs torch, which planning otherwise avoids
+
+        check_fittable(config)
     card, head = upstreams.resolve(config.upstream), head_of(config)
     return Cell(config, slot_of(config, label), card, head, fingerprint, data.facts["fingerprint"])
 
@@ -114,6 +119,9 @@ def make_plan(configs: Sequence[tuple[Config, str]]) -> Plan:
     """An upstream or head that is broken or cannot be fetched fails its own cells alone."""
     datas = prepare_data([config for config, _ in configs])
     plan, fingerprint_of = Plan(configs[0][0]), cache(_fingerprint)
+    candidates = digest(
+        sorted({str(fingerprint_of(c.upstream)) for c, _ in configs if c.candidates})
+    )
     for config, label in configs:
         slot, fingerprint = slot_of(config, label), fingerprint_of(config.upstream)
         plan.slots.append(slot)
@@ -124,8 +132,8 @@ def make_plan(configs: Sequence[tuple[Config, str]]) -> Plan:
         except UserError as error:
             slot.fail(error)
         else:
-            slot.enter(cell.run_dir, cell.lock_path, cell.is_done)
-            plan.cells.append(cell)
+            group = candidates if config.candidates else None
+            plan.cells.append(replace(cell, candidates_fingerprint=group))
     return plan
 
 

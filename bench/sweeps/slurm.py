@@ -1,7 +1,6 @@
 """`launcher=slurm`: extraction jobs, then arrays of cells, then a job for the leaderboard."""
 
 import shutil
-import subprocess
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from submitit.helpers import Checkpointable
 from ... import UserError
 from ...tasks.progress import say
 from ..config import Config
+from ..runs.status import queued_jobs
 from .closing import close
 from .local import run_job
 from .plan import Plan
@@ -36,6 +36,12 @@ def check_available(config: Config) -> None:
 
 def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
     """Submit everything and return the job ids. Nothing depends on this process afterwards."""
+    waiting = {cell.slot.slurm_job for cell in plan.cells if not cell.is_done}
+    if queued := sorted(job for job in queued_jobs() or () if job in waiting):
+        raise UserError(
+            f"Cells of this sweep are still in the queue, as Slurm jobs {' '.join(queued)}. "
+            f"Follow them with `lidbench status {plan.out}`, or scancel them first."
+        )
     if plan.config.device == "auto" and plan.config.slurm.gpus is None:
         say("These jobs ask for no GPU. Add slurm.gpus=1 to use one.")
     submitted: list[Any] = []
@@ -53,7 +59,7 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
             for job, task in zip(jobs, tasks, strict=True):
                 for cell in job.cells:
                     log = str(task.paths.stderr)
-                    cell.slot.note(reason=f"Submitted as Slurm job {task.job_id}.", log=log)
+                    cell.slot.note(job=_array_ids([task])[0], log=log)
         if closes:
             _submit(plan, "leaderboard", [partial(close, plan)], arrays, submitted, **_CLOSING_JOB)
     except FailedJobError as error:
@@ -64,7 +70,7 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
         ) from error
     ids = _array_ids(submitted)
     say(f"Submitted Slurm jobs {', '.join(ids)}. Follow them with: lidbench status {plan.out}")
-    while wait and _any_queued(ids):
+    while wait and ((queue := queued_jobs()) is None or not queue.isdisjoint(ids)):
         time.sleep(_POLL_SECONDS)
     return ids
 
@@ -111,9 +117,3 @@ def _num_gpus(config: Config) -> int:
 
 def _array_ids(jobs: list[Any]) -> list[str]:
     return list(dict.fromkeys(job.job_id.partition("_")[0] for job in jobs))
-
-
-def _any_queued(ids: list[str]) -> bool:
-    """Asks the queue itself, since clusters without accounting have no `sacct`."""
-    queue = subprocess.run(["squeue", "--me", "-h", "-o", "%F"], capture_output=True, text=True)
-    return queue.returncode != 0 or not set(ids).isdisjoint(queue.stdout.split())

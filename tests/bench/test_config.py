@@ -83,6 +83,17 @@ def test_include_and_exclude(tmp_path):
     }
 
 
+def test_exclude_knows_an_upstream_by_any_of_its_spellings(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "best.yaml").write_text("source: hf:lab/model")
+    for spelling in ("a/best.yaml", "./a/*.yaml", "a-best"):
+        found = grid("upstream=*/best.yaml", f"exclude.upstream={spelling}")
+        assert [label for _, label in found.configs] == ["b-best"]
+    with pytest.raises(UserError, match="linear"):
+        grid("exclude.head=lineer")
+
+
 def test_commas_that_belong_to_a_value_do_not_split_it():
     found = grid("data=hf:google/fleurs:de_de,fr_fr,hf:org/other")
     assert [c.data for c, _ in found.configs] == ["hf:google/fleurs:de_de,fr_fr", "hf:org/other"]

@@ -118,8 +118,21 @@ def test_a_change_that_only_the_probe_shows_is_not_served_stale_features(
     )
     for mood in ("1", "2"):
         monkeypatch.setenv("MOOD", mood)
-        result = run(QUICK, data=toy, upstream="moody.py:Moody", out=mood)
+        result = run(QUICK, data=toy, upstream="moody.py:Moody")
         assert result["cost"]["upstream_audio_seconds"] > 0
+        assert result["upstream"]["variant"] == int(mood) - 1
+
+
+def test_a_damaged_run_is_repeated_and_an_edited_card_reaches_a_finished_one(toy):
+    Path("card.yaml").write_text("source: builtin:fbank\n")
+    first = run(QUICK, data=toy, upstream="card.yaml")
+    for name in ("result.json", "weights.safetensors", "scores/test.parquet"):
+        Path(first["run_dir"], name).unlink()
+        assert run(QUICK, data=toy, upstream="card.yaml")["metrics"] == first["metrics"]
+        assert Path(first["run_dir"], name).exists()
+    Path("card.yaml").write_text("source: builtin:fbank\nlicence: MIT\n")
+    described = run(QUICK, data=toy, upstream="card.yaml")
+    assert (described["id"], described["upstream"]["licence"]) == (first["id"], "MIT")
 
 
 def test_frames_that_do_not_fit_are_fed_live_to_the_same_scores(toy):

@@ -90,14 +90,14 @@ def test_cells_share_one_live_pass_when_frames_do_not_fit(toy, seen):
 
 def test_one_cell_fault_or_crash_stops_no_other(toy, tmp_path):
     (tmp_path / "broken.py").write_text("import no_such_module\n")
-    heads = [spy(name) for name in ("Raising", "Crashing", "Dropped")]
+    heads = [spy(name) for name in ("Raising", "Crashing", "Quitting", "Dropped")]
     outcome = sweep(
         QUICK, data=toy, head=heads, upstream=[spy("Spectra"), "broken.py:X"], feed="live"
     )
     assert [result["config"]["head"] for result in outcome["runs"]] == [spy("Dropped")]
     assert Path(outcome["leaderboard"]).is_file()
     failed = {cell["cell"]: cell for cell in statuses(Path("runs")) if cell["state"] == "failed"}
-    assert len(failed) == len(outcome["failed"]) == 5
+    assert len(failed) == len(outcome["failed"]) == 7
     assert "killed" in failed[f"Spectra head={spy('Crashing')}"]["reason"]
     assert "no_such_module" in failed[f"X head={spy('Dropped')}"]["reason"]
     assert "Traceback" in Path(failed[f"Spectra head={spy('Raising')}"]["log"]).read_text()

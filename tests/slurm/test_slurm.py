@@ -51,6 +51,9 @@ def test_a_sweep_survives_requeues_a_failed_cell_and_a_closed_terminal(toy, monk
     submitted = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert len(submitted["pending"]) == 4
 
+    with pytest.raises(UserError, match="still in the queue"):
+        sweep("sweep.yaml")
+
     # One job is taken away as by pre-emption; the other runs into its time limit.
     wait_for(lambda: len(list(Path().glob("stalled-*"))) == 2, 180)
     assert [cell["state"] for cell in statuses(Path("runs"))].count("running") >= 2

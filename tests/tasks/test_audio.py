@@ -109,6 +109,27 @@ def test_a_file_cut_short_is_named(name, tmp_path):
         audio.inspect(path)
 
 
+def test_an_mp3_that_states_no_length_is_read_whole(tmp_path):
+    loud = np.random.default_rng(0).normal(0, 0.2, 44_100)
+    for wave in (np.r_[loud, np.zeros(8 * 44_100)], np.r_[np.zeros(44_100), np.tile(loud, 8)]):
+        path = write_audio(
+            tmp_path / "a.mp3", wave, 44_100, bitrate_mode="VARIABLE", compression_level=0.5
+        )
+        path.write_bytes(path.read_bytes().replace(b"Xing", b"\0\0\0\0", 1))
+        assert audio.inspect(path).num_samples == pytest.approx(9 * 16_000, abs=2000)
+
+
+def test_gsm_spans_are_read_and_joined_or_headerless_files_are_named(tmp_path):
+    gsm = write_audio(tmp_path / "gsm.wav", sweep(8000), 8000, subtype="GSM610")
+    assert np.corrcoef(audio.read(gsm, 16_000, 32_000), sweep(16_000)[16_000:32_000])[0, 1] > 0.9
+    parts = [write(tmp_path, name, 48_000).read_bytes() for name in ("a.opus", "b.opus")]
+    (tmp_path / "joined.opus").write_bytes(b"".join(parts))
+    (tmp_path / "a.raw").write_bytes(bytes(4000))
+    for name, fault in (("joined.opus", "joined"), ("a.raw", "no audio")):
+        with pytest.raises(audio.AudioError, match=fault):
+            audio.inspect(tmp_path / name)
+
+
 def test_audio_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
     path = write_audio(tmp_path / "a.wav", tone(300, 1))
     clips = read_manifest(write_rows(tmp_path / "m.csv", [{"path": path, "language": "en"}])).clips
@@ -124,7 +145,7 @@ def test_audio_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
 
 def test_a_span_beyond_its_file_is_refused(tmp_path):
     write_audio(tmp_path / "a.wav", tone(300, 1))
-    rows = [{"path": "a.wav", "language": "en", "end": end} for end in (1.01, 1000)]
+    rows = [{"path": "a.wav", "language": "en", "start": 0, "end": end} for end in (1.01, 1000)]
     clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
     assert index_audio(clips[:1], tmp_path)["end_sample"][0] == 16_000
     with pytest.raises(UserError, match=r"line 3: the file lasts 1\.0 s"):

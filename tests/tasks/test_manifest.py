@@ -25,6 +25,8 @@ VARIANTS = {
     "Windows separators": CLEAN.replace("a/", "a\\"),
     "other spellings": CLEAN.replace("eng", "English").replace("nor", "NO"),
     "spaces and a trailing separator": CLEAN.replace(",", " , ").replace("\n", ",\n"),
+    "onset and offset": CLEAN.replace("start,end", "onset,offset"),
+    "begin and a comment": CLEAN.replace("start", "begin") + "# checked in May\n",
     "a repeated header": CLEAN.replace("a/3", CLEAN.split()[0] + "\na/3"),
 }
 
@@ -79,6 +81,7 @@ def test_an_offset_and_a_duration_make_a_span(tmp_path):
         ('path,language,end\na.wav,en,2.5\nb.wav,en,"1,234"\n', "thousands"),
         ("path,language,start,end\na.wav,en,3,2\n", "not after the start"),
         ("path,language\na.wav,en\na.wav,fr\n", "more than once"),
+        ("path,language,start,until\na.wav,en,0,1\na.wav,en,1,2\n", "no 'end'"),
         ("path,language\na.wav,en,extra\n", "line 2 has 3 cells"),
         ('path,language,text\na.wav,en,"oh\nb.wav,fr,no"\n', "line 2 opens a double quote"),
         ("path,language,vocals\na.wav,en,3-2\n", "not a list of spans"),
@@ -92,6 +95,10 @@ def test_a_fault_is_named(text, message, tmp_path):
 def test_quotes_in_text_survive(tmp_path):
     text = 'path\tlanguage\ttext\na.wav\ten\t"Oh\nb.wav\ten\t"A," she said, "b."\n'
     assert read(tmp_path, text)["text"].to_list() == ['"Oh', '"A," she said, "b."']
+
+
+def test_a_row_may_start_with_a_hash(tmp_path):
+    assert read(tmp_path, "title,path,language\n# 1 Crush,a.wav,en\n")["title"][0] == "# 1 Crush"
 
 
 def test_too_many_rows_are_refused(tmp_path, monkeypatch):
@@ -127,6 +134,8 @@ def test_mangled_text_is_read_or_refused_but_never_crashes(tmp_path):
     [
         ("eng", ["en", "EN", "eng", "English"]),
         ("deu", ["de", "ger", "Deutsch"]),
+        ("ben", ["bn", "Bengali", "bengali"]),
+        ("cmn", ["cmn", "Mandarin"]),
         ("heb", ["he", "iw"]),
         ("pt-BR", ["pt-BR", "pt_br", "por-BR"]),
         ("Scottish", ["Scottish", "Scottish", "scottish"]),
@@ -151,4 +160,5 @@ def test_varieties_and_macrolanguages_stay_apart():
         "English RP",
         "en",
     ]
+    typed += ["Spanish", "Castilian", "Catalan", "Valencian"]
     assert len(set(labels.unify(typed).values())) == len(typed)

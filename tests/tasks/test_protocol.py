@@ -38,7 +38,7 @@ def random_clips(generator, num_speakers):
 def test_made_splits_keep_speakers_and_identical_audio_together(seed):
     clips = random_clips(random.Random(seed), 45)
     split, notes = complete_splits(clips)
-    assert all("by speaker." in note for note in notes)
+    assert all(note.endswith("by speaker.") for note in notes)
     for column in ("speaker", "content"):
         assert split.group_by(column).agg(pl.n_unique("split"))["split"].max() == 1
     assert split.select("language", "split").n_unique() == 9
@@ -52,7 +52,7 @@ def test_a_language_with_one_voice_is_carved_by_recording():
         speaker="language", split=pl.lit("train")
     )
     split, notes = complete_splits(clips)
-    assert notes == ["The dev split was carved from train, by recording."]
+    assert notes == ["dev is 11% of the audio, carved from train by recording."]
     assert split.filter(split="dev")["language"].n_unique() == 3
 
 
@@ -66,8 +66,28 @@ def test_subsets_are_nested_sized_and_spread_over_speakers(seed):
     assert small["speaker"].n_unique() == 12
     assert set(subset(clips.reverse(), 1, None)["index"]) == set(small["index"])
     by_hours = subset(clips, None, 0.1)
-    assert 360 <= by_hours["seconds"].sum() < 370
+    assert 360 <= by_hours["seconds"].sum() < 390
     assert set(by_hours["index"]) < set(subset(clips, None, 0.2)["index"])
+
+
+def test_a_long_recording_is_cut_to_the_budget():
+    hour = {"start_sample": 0, "end_sample": 3600 * 16_000, "seconds": 3600.0, "speaker": "s"}
+    clips = pl.DataFrame([hour | {"language": name, "content": name} for name in "ab"])
+    assert subset(clips, 10, None)["end_sample"].to_list() == [600 * 16_000] * 2
+    assert subset(clips, None, 0.5)["seconds"].to_list() == [900, 900]
+
+
+def test_dev_audio_in_a_test_split_stops_the_run(tmp_path):
+    rows = toy_rows(tmp_path)
+    with pytest.raises(UserError, match=r"train or dev:\n  m\.csv line 40: .* line 41"):
+        prepared(tmp_path, [*rows, rows[-1] | {"split": "dev"}])
+
+
+def test_columns_named_like_ours_are_kept(tmp_path):
+    names = ["num_samples", "content", "content_", "seconds", "rank", "clip", "group", "logp_eng"]
+    rows = [row | dict.fromkeys(names, "x") | {"split": ""} for row in toy_rows(tmp_path)]
+    clips = prepared(tmp_path, rows, minutes=0.05).clips
+    assert clips.row(0).count("x") == len(names)
 
 
 def test_windows_cover_every_sample_once():
@@ -205,6 +225,16 @@ def test_another_corpus_becomes_a_test_set(tmp_path):
     other = write_rows(tmp_path / "other.csv", toy_rows(tmp_path)[:13])
     data = prepared(tmp_path, songs(tmp_path), **SLID, test_sets=(("radio", str(other)),))
     assert data.facts["splits"]["radio"]["clips"] == 3
+
+
+def test_a_test_set_is_read_in_the_trained_labels_and_its_own_domain(tmp_path):
+    rows = [row | {"language": "cmn", "domain": "Speech"} for row in toy_rows(tmp_path)[10:13]]
+    other = str(write_rows(tmp_path / "other.csv", rows))
+    speech = str(write_rows(tmp_path / "speech.csv", toy_rows(tmp_path)[13:26]))
+    ulid = SLID | {"task": "ulid", "speech": speech}
+    data = prepared(tmp_path, songs(tmp_path), **ulid, test_sets=(("radio", other),))
+    assert set(data.clips.filter(split="radio")["language"]) == {"zho"}
+    assert data.facts["splits"]["radio"]["domain"] == "speech"
 
 
 def test_two_level_sampling_follows_its_formula():
