@@ -10,11 +10,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import run, sweep
     from .attribution.api import attribute
+    from .fusion.api import fuse
     from .prediction import predict
 
-__all__ = ["attribute", "predict", "run", "sweep"]
+__all__ = ["attribute", "fuse", "predict", "run", "sweep"]
 
-_MODULES = {"run": "api", "sweep": "api", "predict": "prediction", "attribute": "attribution.api"}
+_MODULES = {
+    "run": "api",
+    "sweep": "api",
+    "predict": "prediction",
+    "attribute": "attribution.api",
+    "fuse": "fusion.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,23 +1,33 @@
 """The language of any audio, by the path that scored the run's test clips."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from .. import UserError
+from ..leaderboard import record
 from ..tasks import audio
 from ..tasks.index import index_audio
 from ..tasks.manifest import COLUMNS
 from ..tasks.progress import progress
 from ..tasks.windows import Windows
 from .features.feeds import LiveFeed
+from .fusion.model import Fuser
 from .resolution import MAX_WINDOW_SECONDS
 from .runs.restore import Restored, restore
-from .settings import flatten
+from .settings import Settings, flatten
 from .training.scoring import score
+
+
+class _Heard(NamedTuple):
+    languages: list[str]
+    scores: np.ndarray
+    """The log-probabilities of each file, then of each step."""
+    steps: list[tuple[int, int, int]]
+    """The timeline's stretches: a file's index, a start sample and an end sample."""
 
 
 def predict(
@@ -34,23 +44,61 @@ def predict(
     if timeline_seconds is not None and not 0.1 <= timeline_seconds <= MAX_WINDOW_SECONDS:
         raise UserError(f"Give the timeline a step of 0.1 to {MAX_WINDOW_SECONDS} seconds.")
     paths = audio_files([audio] if isinstance(audio, str | Path) else audio)
-    restored = restore(Path(run), flatten(keys), trust)
+    run_dir, overrides = Path(run), flatten(keys)
+    result = record.read_result(run_dir)
+
+    def hear(folder: Path, own_overrides: Settings) -> _Heard:
+        return _hear(restore(folder, own_overrides, trust), paths, timeline_seconds)
+
+    if "fusion" in result:
+        heard = _hear_fused(run_dir, result["fusion"]["members"], overrides, hear)
+    else:
+        heard = hear(run_dir, overrides)
+    verdicts = (_verdict(scores, heard.languages) for scores in heard.scores)
+    predictions: list[dict[str, Any]] = [{"path": str(path), **next(verdicts)} for path in paths]
+    for (clip, start, end), verdict in zip(heard.steps, verdicts, strict=True):
+        step = {"start": _seconds(start), "end": _seconds(end), **verdict}
+        predictions[clip].setdefault("timeline", []).append(step)
+    return predictions
+
+
+def _hear(restored: Restored, paths: list[Path], timeline_seconds: float | None) -> _Heard:
     languages = restored.result["data"]["languages"]
     clips = index_files(paths, restored.config.cache_dir)
-
     windows = Windows.covering(clips, restored.config.window.eval_seconds)
-    clip_scores = windows.combine(np.arange(len(windows)), _score(restored, windows))
-    predictions = [
-        {"path": str(path), **_verdict(scores, languages)}
-        for path, scores in zip(paths, clip_scores, strict=True)
-    ]
-    if timeline_seconds is not None:
-        steps = Windows.covering(clips, timeline_seconds)
-        for row, scores in enumerate(_score(restored, steps)):
-            start, end = steps.start_sample[row], steps.end_sample[row]
-            step = {"start": _seconds(start), "end": _seconds(end), **_verdict(scores, languages)}
-            predictions[steps.clip[row]].setdefault("timeline", []).append(step)
-    return predictions
+    scores = windows.combine(np.arange(len(windows)), _score(restored, windows))
+    if timeline_seconds is None:
+        return _Heard(languages, scores, [])
+    steps = Windows.covering(clips, timeline_seconds)
+    spans = list(zip(steps.clip, steps.start_sample, steps.end_sample, strict=True))
+    return _Heard(languages, np.vstack([scores, _score(restored, steps)]), spans)
+
+
+def _hear_fused(
+    run_dir: Path,
+    members: list[record.MemberFacts],
+    overrides: Settings,
+    hear: Callable[[Path, Settings], _Heard],
+) -> _Heard:
+    """One member is in memory at a time. A key that starts with `members.2.` is for that one."""
+    prefixes = [f"members.{number}." for number in range(1, len(members) + 1)]
+    shared = {k: v for k, v in overrides.items() if not k.startswith(tuple(prefixes))}
+    for key in shared:
+        if key.startswith("members.") or (key in ("upstream", "head") and len(members) > 1):
+            names = [f"{p}KEY for {m['upstream']}" for p, m in zip(prefixes, members, strict=True)]
+            raise UserError.listing(f"{key}= names no member of this fusion", names, "Use one.")
+    fuser, heard = Fuser.load(run_dir / record.WEIGHTS_FILE), []
+    for number, (prefix, member) in enumerate(zip(prefixes, members, strict=True), start=1):
+        own = {k.removeprefix(prefix): v for k, v in overrides.items() if k.startswith(prefix)}
+        try:
+            heard.append(hear(record.member_dir(run_dir, number), shared | own))
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThis came from member {number} ({member['upstream']}); "
+                f"a key for it alone is written {prefix}KEY=VALUE."
+            ) from error
+    scores = [each.scores[:, np.argsort(each.languages)] for each in heard]
+    return _Heard(sorted(heard[0].languages), fuser(scores), heard[0].steps)
 
 
 def audio_files(sources: Sequence[str | Path]) -> list[Path]:

@@ -11,8 +11,9 @@ import numpy as np
 from .. import UserError
 from ..tasks.files import digest
 from . import statistics
+from .naming import Name, row_names
 from .record import RESULT_FILE, Result, SplitFacts, ranking_metric
-from .rows import Row, grouped, setting_text, to_rows
+from .rows import Row, grouped, to_rows
 from .runs import load_runs, without_folders
 from .summary import Summary
 
@@ -33,8 +34,8 @@ class Entry:
     """A row's place in one ranking."""
 
     row: Row
-    settings: dict[str, str]
-    """Those that differ within the ranking."""
+    label: Name
+    """With the settings that differ within the ranking."""
     value: float
     interval: tuple[float, float] | None
     rank: int
@@ -44,7 +45,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return " ".join([self.row.upstream, *(f"{k}={v}" for k, v in self.settings.items())])
+        return str(self.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ class Contest:
 @dataclass(frozen=True)
 class Board:
     families: list[list[Contest]]
-    """Contests that differ only in their training set; first, the one with most rows."""
+    """Contests that differ only in their training set; first, the one with most unfused rows."""
     skipped: dict[Path, str]
     """A message for each damaged run folder or attribution file."""
 
@@ -100,7 +101,7 @@ def load_board(folders: Sequence[Path]) -> Board:
     by_key = grouped(to_rows(runs), lambda row: _contest_key(row.result))
     titles = _titles({key: rows[0].result for key, rows in by_key.items()})
     contests = [_contest(key, titles[key], rows) for key, rows in by_key.items()]
-    contests.sort(key=lambda contest: (-len(contest.rows), -contest.train_minutes, contest.id))
+    contests.sort(key=lambda c: (-sum(not row.is_fused for row in c.rows), -c.train_minutes, c.id))
     if not contests:
         where = ", ".join(map(str, folders))
         if skipped:
@@ -189,7 +190,7 @@ def _ranking(ranking_id: str, split: str, rows: list[Row]) -> Ranking:
         intervals, ranges = map(statistics.interval, estimates), statistics.rank_ranges(p)
         behind = np.array([np.abs(tests.difference[0]), tests.margin[0], p[0]]).T.tolist()
         gaps = [None, *(Gap(*numbers) for numbers in behind[1:])]
-    columns = zip(rows, _differing_settings(rows), intervals, ranks, ranges, gaps, strict=True)
+    columns = zip(rows, row_names(rows), intervals, ranks, ranges, gaps, strict=True)
     entries = [
         Entry(row, shown, values[row], interval, rank, span, gap, _pretrained_on(row, split))
         for row, shown, interval, rank, span, gap in columns
@@ -209,19 +210,6 @@ def _estimate(row: Row, split: str, metric: str) -> statistics.Estimate | None:
         return None
     values = [each.metrics[metric] for each in splits]
     return statistics.estimate(metric, values, left_out, splits[0].summary["clips"])
-
-
-def _differing_settings(rows: list[Row]) -> list[dict[str, str]]:
-    texts = [{key: setting_text(value) for key, value in row.settings.items()} for row in rows]
-    uses = Counter(item for text in texts for item in text.items())
-    shown = [{k: v for k, v in text.items() if uses[k, v] < len(rows)} for text in texts]
-    # Two checkpoints, or two plugins in different folders, may still go by one name.
-    names = [(row.upstream, *sorted(each.items())) for row, each in zip(rows, shown, strict=True)]
-    repeats = Counter(names)
-    return [
-        each | {"id": row.id[:6]} if repeats[name] > 1 else each
-        for row, each, name in zip(rows, shown, names, strict=True)
-    ]
 
 
 def _pretrained_on(row: Row, split: str) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import wording
 from .board import Board, Contest, Entry, Ranking
-from .overall import BASELINE, chosen_on_dev, system_name
+from .overall import BASELINE, front_ends, system_name
 from .rows import Row, dev_loss, grouped, setting_text
 
 _MAX_STYLES = 7
@@ -133,8 +133,7 @@ def _series(
 
 
 def _one_per_system(x: float, entries: Sequence[Entry]) -> list[tuple[float, Entry]]:
-    systems = grouped(entries, lambda entry: system_name(entry.row))
-    return [(x, chosen_on_dev(alike)) for alike in systems.values()]
+    return [(x, entry) for entry in front_ends(entries).values()]
 
 
 def _log_axis(
@@ -182,6 +181,8 @@ def _across_splits(contest: Contest, styles: dict[str, int]) -> Iterator[Plot]:
         kind = f"{facts['domain']}\n{voices} voices" if facts["speakers"] else facts["domain"]
         ticks.append((x, f"{ranking.split}\n{kind}"))
         placed += _one_per_system(x, ranking.entries)
+    if not placed:
+        return
     main = contest.rankings[0]
     caption = "Each front-end on every test split, with the settings that did best on dev."
     y_label, series = wording.heading(main.metric), _series(placed, main, styles)
@@ -189,7 +190,8 @@ def _across_splits(contest: Contest, styles: dict[str, int]) -> Iterator[Plot]:
 
 
 def _across_heads(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
-    by_head = grouped(ranking.entries, lambda entry: setting_text(entry.row.settings.get("head")))
+    plain = [entry for entry in ranking.entries if not entry.row.is_fused]
+    by_head = grouped(plain, lambda entry: setting_text(entry.row.settings.get("head")))
     heads = sorted(by_head, key=lambda head: (head != "linear", head))
     placed = [item for x, head in enumerate(heads) for item in _one_per_system(x, by_head[head])]
     series = _series(placed, ranking, styles)
@@ -231,6 +233,8 @@ def _across_training_sets(contest: Contest, board: Board, styles: dict[str, int]
             for size, entries in _with_one_head(sized).items()
             for item in _one_per_system(place(size), entries)
         ]
+        if not placed:
+            continue
         yield Plot(
             f"scale-{ranking.id}",
             f"How much training data? ({ranking.split})",

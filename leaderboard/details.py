@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from . import record
 from .record import LOGISTICS_KEYS
-from .rows import Row, flat_config, setting_text
+from .rows import CHOSEN_ON_DEV, GRADIENT_KEYS, Row, flat_config, is_fitted, setting_text
 from .statistics import wilson
 from .summary import Slice, Summary
 
@@ -68,11 +68,23 @@ def split_details(row: Row) -> dict[str, SplitDetails]:
 
 def command(row: Row) -> str:
     """Repeats the row's first seed. Every setting is spelled out, as defaults may change."""
+    if not (members := row.runs[0].members):
+        return _run_command(row.result)
+    folder = f"members-{row.result['id'][:6]}"
+    runs = [_run_command(member, f"out={folder}") for member in members]
+    return "\n".join([*runs, f"lidbench fuse {shlex.quote(folder)}/* out=runs"])
+
+
+def _run_command(result: record.Result, *added: str) -> str:
     left_out = (LOGISTICS_KEYS - {"data", "speech", "test_sets"}) | {"candidates"}
-    config = {key: value for key, value in row.result["config"].items() if key not in left_out}
-    words = [f"{key}={setting_text(value)}" for key, value in flat_config(config).items()]
+    left_out |= {*GRADIENT_KEYS, *CHOSEN_ON_DEV} if is_fitted(result) else set()
+    words = [
+        f"{key}={setting_text(value)}"
+        for key, value in flat_config(result["config"]).items()
+        if value is not None and left_out.isdisjoint([key, key.partition(".")[0]])
+    ]
     lines = ["lidbench run"]
-    for word in map(shlex.quote, words):
+    for word in map(shlex.quote, [*words, *added]):
         if len(lines[-1]) + len(word) > 84:
             lines.append(" ")
         lines[-1] += f" {word}"

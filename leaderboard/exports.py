@@ -11,7 +11,7 @@ from typing import Any
 from . import wording
 from .board import Board, Contest, Entry, Ranking
 from .overall import Overall
-from .rows import flat_config
+from .rows import flat_config, is_fitted
 from .runs import without_folders
 
 _LATEX = {
@@ -55,7 +55,8 @@ def export_files(board: Board, overall: Overall | None) -> dict[str, str]:
 def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
     row, upstream = entry.row, entry.row.result["upstream"]
     low, high = entry.interval or (None, None)
-    config, names = flat_config(row.result["config"]), row.runs[0].splits[ranking.split].metrics
+    config = {} if is_fitted(row.result) else flat_config(row.result["config"])
+    names = row.runs[0].splits[ranking.split].metrics
     return {
         "title": contest.title,
         "task": row.result["task"]["name"],
@@ -79,6 +80,8 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         "these_voices_only": ranking.summary["too_few"] is not None,
         "speakers_seen_in_train": ranking.facts["speakers_seen_in_train"],
         "pretrained_on_test": bool(entry.pretrained_on_test),
+        "fused": row.is_fused,
+        "fused_on_training_voices": row.is_fused_on_training_voices,
         "parameters": upstream["parameters"],
         "licence": upstream["licence"] and without_folders(upstream["licence"]),
         "seconds": row.seconds,
@@ -119,7 +122,9 @@ def _tables(board: Board, overall: Overall | None) -> Iterator[tuple[str, str, l
             cells = [
                 [
                     wording.rank_range(entry),
-                    entry.name + " †" * bool(entry.pretrained_on_test),
+                    entry.name
+                    + " †" * bool(entry.pretrained_on_test)
+                    + " ‡" * entry.row.is_fused_on_training_voices,
                     wording.number(entry.value, first),
                     wording.span(entry.interval, first),
                     *(wording.number(entry.row.mean(ranking.split, name), name) for name in others),
@@ -133,6 +138,8 @@ def _tables(board: Board, overall: Overall | None) -> Iterator[tuple[str, str, l
                 note += " Some test voices were heard in training."
             if any(entry.pretrained_on_test for entry in ranking.entries):
                 note += " † Pretrained on the test corpus."
+            if any(entry.row.is_fused_on_training_voices for entry in ranking.entries):
+                note += " ‡ Fitted on a dev that shares the training voices."
             yield f"{contest.title}: {ranking.split}", note, [header, *cells]
 
 

@@ -79,12 +79,19 @@ def overall(board: Board) -> Overall | None:
     )
 
 
-def chosen_on_dev(entries: Sequence[Entry]) -> Entry:
-    return min(entries, key=lambda entry: (dev_loss(entry.row.runs), entry.row.id))
+def front_ends(entries: Sequence[Entry]) -> dict[str, Entry]:
+    """Each front-end's entry with the lowest dev loss. A fusion of scores is no front-end."""
+    plain = (entry for entry in entries if not entry.row.is_fused)
+    return {
+        name: min(alike, key=lambda entry: (dev_loss(entry.row.runs), entry.row.id))
+        for name, alike in grouped(plain, lambda entry: system_name(entry.row)).items()
+    }
 
 
 def system_name(row: Row) -> str:
     """A front-end: an upstream, and how it was tuned."""
+    if row.is_fused:
+        return "fused or calibrated"
     candidates, tuning = row.settings.get("candidates"), row.settings.get("tuning", "frozen")
     name = f"best of {len(candidates)} on dev" if isinstance(candidates, list) else row.upstream
     return name if tuning == "frozen" else f"{name} tuning={tuning}"
@@ -96,8 +103,7 @@ def _only_heard_voices(ranking: Ranking) -> bool:
 
 
 def _column(contest: Contest, ranking: Ranking) -> Column:
-    systems = grouped(ranking.entries, lambda entry: system_name(entry.row))
-    values = {system: chosen_on_dev(entries).value for system, entries in systems.items()}
+    values = {system: entry.value for system, entry in front_ends(ranking.entries).items()}
     return Column(contest.id, ranking.higher_is_better, values)
 
 

@@ -5,13 +5,14 @@ config.yaml               the resolved config; `lidbench run config.yaml` repeat
 scores/<split>.parquet    one row per clip, see `score_table`
 summaries/<split>.json    a `Summary` of those scores; beside it, .parquet has a row per group
 weights.safetensors       what was trained
+members/<number>/         in a fusion, a copy of each run that it fuses
 """
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import polars as pl
@@ -27,6 +28,7 @@ RESULT_FILE = "result.json"
 CONFIG_FILE = "config.yaml"
 WEIGHTS_FILE = "weights.safetensors"
 ATTRIBUTION_FILE = "attribution.json"
+MEMBERS_FOLDER = "members"
 UNRANKED_SPLITS = ("train", "dev")
 
 LOGISTICS_KEYS = frozenset(
@@ -110,6 +112,28 @@ class TrainingFacts(TypedDict):
     """Of a plugin head's code."""
 
 
+class MemberFacts(TypedDict):
+    id: str
+    upstream: str
+    weight: float
+    """Multiplies the log-likelihoods of the member's Gaussian back-end."""
+    relevance: int
+    """The clips a language that the back-end's prior counted for."""
+
+
+class FusionFacts(TypedDict):
+    members: list[MemberFacts]
+    """In the order of their folders' numbers."""
+    offsets: dict[str, float]
+    label_smoothing: float
+    dev_shares_training_voices: bool | None
+    """None if dev names no speakers."""
+    dev_lacks: list[str]
+    """Trained languages with no dev clip."""
+    withheld_sharpening: float | None
+    """The factor by which a dev of heard voices would have raised a calibration's confidence."""
+
+
 class Cost(TypedDict):
     seconds: float
     """The three below together: what this run takes on its own with an empty cache."""
@@ -136,6 +160,8 @@ class Result(TypedDict):
     upstream: UpstreamFacts
     data: DataFacts
     training: TrainingFacts
+    fusion: NotRequired[FusionFacts]
+    """Only in what `lidbench fuse` made."""
     metrics: dict[str, dict[str, Any]]
     """By split; `dev` is stored but never ranked."""
     cost: Cost
@@ -170,9 +196,17 @@ def score_table(
     `audio_key` pairs a clip across runs and `content` identifies its recording.
     """
     audio_key = pl.concat_str("content", "start_sample", "end_sample", separator=":")
-    predicted = pl.Series(languages).gather(log_probabilities.argmax(axis=1))
-    table = clips.with_columns(predicted=predicted, audio_key=audio_key)
+    table = clips.with_columns(audio_key=audio_key)
     table = table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
+    return with_scores(table, log_probabilities, languages)
+
+
+def with_scores(
+    clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
+) -> pl.DataFrame:
+    table = clips.with_columns(
+        predicted=pl.Series(languages).gather(log_probabilities.argmax(axis=1))
+    )
     names = [LOG_PROBABILITY_PREFIX + language for language in languages]
     scores = pl.from_numpy(log_probabilities.astype(np.float32), names, orient="row")
     first = ("id", "language", "predicted")
@@ -225,6 +259,11 @@ def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
         return pl.read_parquet(path, glob=False)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
+
+
+def member_dir(run_dir: Path, number: int) -> Path:
+    """Where a fusion keeps its copy of a member. They are numbered from 1."""
+    return run_dir / MEMBERS_FOLDER / str(number)
 
 
 def ranking_metric(result: Result) -> str:

@@ -18,6 +18,24 @@ Key = TypeVar("Key", bound=Hashable)
 
 CHOSEN_ON_DEV = ("train.lr", "train.upstream_lr")
 
+_DEFAULTS = {
+    "tuning": "frozen",
+    "fusion": "append",
+    "augment": "none",
+    "precision": "auto",
+    "train.accumulate": 1,
+    "train.warmup_epochs": 0,
+    "train.checkpointing": False,
+    "train.cnn": False,
+    "train.sampler": "shuffle",
+    "window.vocals": False,
+}
+"""Values that go without saying, and are the same experiment as a config without the key."""
+GRADIENT_KEYS = frozenset(
+    {"train.epochs", "train.batch_size", "train.accumulate"}
+    | {"train.sampler", "train.language_exponent", "train.source_exponent"}
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Row:
@@ -36,6 +54,14 @@ class Row:
     @property
     def upstream(self) -> str:
         return without_folders(self.result["upstream"]["name"])
+
+    @property
+    def is_fused(self) -> bool:
+        return "fusion" in self.result
+
+    @property
+    def is_fused_on_training_voices(self) -> bool:
+        return "fusion" in self.result and bool(self.result["fusion"]["dev_shares_training_voices"])
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -83,13 +109,24 @@ def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_fitted(result: Result) -> bool:
+    """In one go, with no epochs and no learning rate."""
+    return not result["training"]["history"]
+
+
 def settings(result: Result) -> dict[str, Any]:
     """The config keys that, beside the upstream, make one row differ from another."""
-    apart = {"upstream", "seed", *CHOSEN_ON_DEV, *LOGISTICS_KEYS}
+    apart = {"upstream", "members", "seed", *CHOSEN_ON_DEV, *LOGISTICS_KEYS}
+    apart |= GRADIENT_KEYS if is_fitted(result) else set()
+    config = flat_config(result["config"])
+    learns_no_mix = is_fitted(result) or config.get("pca") or config.get("units")
+    takes_last = learns_no_mix and result["upstream"]["states"] > 1
+    defaults = _DEFAULTS | {"layers": "last" if takes_last else "weighted"}
     return {
         key: value
-        for key, value in flat_config(result["config"]).items()
-        if key not in apart and key.partition(".")[0] not in apart and value not in (None, [])
+        for key, value in config.items()
+        if apart.isdisjoint([key, key.partition(".")[0]])
+        and value not in (None, [], defaults.get(key))
     }
 
 
@@ -100,18 +137,32 @@ def setting_text(value: Any) -> str:
     return without_folders(value) if isinstance(value, str) else json.dumps(value)
 
 
-def _identity(run: Run) -> str:
-    result, chosen = run.result, bool(run.result["config"].get("candidates"))
+def system_key(result: Result) -> str:
+    """What a run is, apart from its corpus, its seed and all that dev chooses."""
     # Like corpora, the sources of augmentation are known by their audio.
     own = {key: value for key, value in settings(result).items() if key not in FOLDER_KEYS}
     return digest(
         [
-            result["task"],
             # A plugin head is known by its code, wherever its file lies.
             own | {"head": setting_text(result["config"].get("head"))},
-            result["data"].get("augmentation"),
             result["training"]["head_fingerprint"],
-            None if chosen else result["upstream"]["fingerprint"],
+            result["data"].get("augmentation"),
+            None if result["config"].get("candidates") else result["upstream"]["fingerprint"],
+        ]
+    )
+
+
+def choice_key(result: Result) -> str:
+    config = {} if is_fitted(result) else flat_config(result["config"])
+    return digest([result["upstream"]["fingerprint"], *map(config.get, CHOSEN_ON_DEV)])
+
+
+def _identity(run: Run) -> str:
+    result = run.result
+    return digest(
+        [
+            result["task"],
+            sorted(map(system_key, run.members)) or system_key(result),
             {name: facts["fingerprint"] for name, facts in result["data"]["splits"].items()},
             {name: split.summary["grouping"] for name, split in run.splits.items()},
         ]
@@ -119,8 +170,7 @@ def _identity(run: Run) -> str:
 
 
 def _choice(run: Run) -> str:
-    config = flat_config(run.result["config"])
-    return digest([run.result["upstream"]["fingerprint"], *map(config.get, CHOSEN_ON_DEV)])
+    return digest(list(map(choice_key, run.members or [run.result])))
 
 
 def _one_per_seed(runs: list[Run]) -> list[Run]:

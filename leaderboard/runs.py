@@ -23,6 +23,7 @@ from .summary import Summary
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError)
 _ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
 _WHOLE_PATH = re.compile(rf"^(?!https?://)(\w{{2,}}:)?{_ROOT}(?:.*[\\/])?(?=[^\\/])")
+_NEXT_UPSTREAM = re.compile(rf"(?<!\+)\+(?=\w{{2,}}:|{_ROOT})")
 _PATH_IN_TEXT = re.compile(rf"(?<![\w/\\<.)\]-]){_ROOT}(?:[^\s\\/]+[\\/])+")
 
 
@@ -44,6 +45,8 @@ class Run:
     """Without `metrics`, whose confusion counts would fill the memory of a large board."""
     splits: dict[str, Split]
     attribution: Attribution | None
+    members: list[Result]
+    """Of a fusion; their `metrics` hold single numbers only."""
 
 
 def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
@@ -52,7 +55,7 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
     for folder in _run_folders(folders):
         try:
             result = read_checked_result(folder)
-            splits = _read_splits(folder, result)
+            splits, members = _read_splits(folder, result), read_members(folder, result)
         except UserError as error:
             skipped[folder] = str(error)
             continue
@@ -65,7 +68,7 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
                 "The run is ranked without it; repeat `lidbench attribute`."
             )
         result["metrics"] = {}
-        runs.append(Run(folder, result, splits, attribution))
+        runs.append(Run(folder, result, splits, attribution, members))
     return runs, skipped
 
 
@@ -85,7 +88,8 @@ def read_checked_result(folder: Path) -> Result:
 
 def without_folders(text: str) -> str:
     """Cut each absolute path to its last part: a published page names no one's disk."""
-    return _PATH_IN_TEXT.sub("", _WHOLE_PATH.sub(r"\1", text))
+    parts = _NEXT_UPSTREAM.split(text)
+    return "+".join(_PATH_IN_TEXT.sub("", _WHOLE_PATH.sub(r"\1", part)) for part in parts)
 
 
 def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
@@ -101,6 +105,19 @@ def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
             subfolders[:] = sorted(name for name in inside if not name.startswith("."))
             if is_new and is_run:
                 yield Path(folder)
+
+
+def read_members(folder: Path, result: Result) -> list[Result]:
+    """The results of the runs that a fusion holds; none for any other run."""
+    count = len(result["fusion"]["members"]) if "fusion" in result else 0
+    members = [read_checked_result(record.member_dir(folder, n + 1)) for n in range(count)]
+    for member in members:
+        member["metrics"] = {split: _numbers(own) for split, own in member["metrics"].items()}
+    return members
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metrics.items() if _is_number(value)}
 
 
 def _read_splits(folder: Path, result: Result) -> dict[str, Split]:
@@ -131,7 +148,7 @@ def _read_split(folder: Path, result: Result, name: str) -> Split:
     except _FAULTS as error:
         raise _damaged(folder, error) from error
     return Split(
-        {key: value for key, value in stored.items() if _is_number(value)},
+        _numbers(stored),
         None if jackknife is None else jackknife.to_numpy(),
         {**summary, "breakdowns": [], "pairs": [], "mistakes": []},
     )

@@ -14,7 +14,7 @@ LOG_PROBABILITY_PREFIX = "logp_"
 MIN_GROUPS = 10
 
 # A probability of zero would make Cllr infinite, which JSON cannot hold.
-_LOWEST_LOG_PROBABILITY = -1e4
+LOWEST_LOG_PROBABILITY = -1e4
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Scores:
         if not set(names) <= set(self.table.columns):
             return None
         values = self.table.select(names).to_numpy(order="c").astype(np.float64)
-        return np.maximum(values, _LOWEST_LOG_PROBABILITY)
+        return np.maximum(values, LOWEST_LOG_PROBABILITY)
 
     def ranked(self, trained: Sequence[str]) -> "Scores":
         """The clips that closed-set metrics cover, in an order that is the same for every run."""

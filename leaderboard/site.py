@@ -17,7 +17,7 @@ from .. import __version__
 from ..tasks import audio
 from ..tasks.files import digest
 from ..tasks.progress import duration
-from . import charts, details, record, rows, statistics, wording
+from . import charts, details, naming, record, rows, statistics, wording
 from .board import Board, Contest, Entry, Ranking, load_board
 from .exports import export_files, ranked_rows
 from .output import SiteFolder, site_folder
@@ -160,6 +160,7 @@ def _environment() -> jinja2.Environment:
         charts=charts,
         heat_cells=details.heat_cells,
         rows=rows,
+        system_names=naming.system_names,
         alpha=statistics.ALPHA,
         version=__version__,
     )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .board import Entry, Gap, Ranking
+from .record import FusionFacts
 
 
 class Metric(NamedTuple):
@@ -82,6 +83,26 @@ def parameters(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def fusion_cautions(fusion: FusionFacts) -> list[str]:
+    """What the dev split could not tell a fusion."""
+    cautions, shares_voices = [], fusion["dev_shares_training_voices"]
+    if shares_voices:
+        cautions.append(
+            "Dev shares the training voices, so the weights reward knowing a voice and may not "
+            "hold for new ones. Give dev speakers of its own."
+        )
+    elif shares_voices is None:
+        cautions.append("Dev names no speakers, so it may share the training voices.")
+    if factor := fusion["withheld_sharpening"]:
+        cautions.append(
+            f"Dev would have made the scores {factor:.2f} times as sharp, which heard voices "
+            "cannot justify. They keep their sharpness."
+        )
+    if lacking := fusion["dev_lacks"]:
+        cautions.append(f"Dev has no clips to calibrate {', '.join(lacking)}.")
+    return cautions
 
 
 def resampling(ranking: Ranking) -> str:

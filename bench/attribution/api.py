@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ... import UserError
-from ...leaderboard.record import ATTRIBUTION_FILE, Attribution
+from ...leaderboard.record import ATTRIBUTION_FILE, MEMBERS_FOLDER, Attribution, read_result
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.augmentation import AugmentationSpec
 from ...tasks.files import write_json
@@ -35,6 +35,11 @@ def attribute(
     """Which states a run relies on, also saved in its folder; with `audio`, which moments of it."""
     if minutes is not None and not minutes > 0:
         raise UserError(f"--minutes {minutes} is out of range. Give a number above 0.")
+    if "fusion" in read_result(Path(run)):
+        raise UserError(
+            f"{run} fuses or calibrates scores, so it has no states of its own. Attribute one of "
+            f"its members instead; copies are in {Path(run, MEMBERS_FOLDER)}."
+        )
     restored = restore(Path(run), flatten(keys), trust)
     if audio is not None:
         return _over_time(restored, Path(audio))

@@ -1,4 +1,4 @@
-"""Commands that start from finished runs: leaderboard, compare, attribute and predict."""
+"""Commands that start from finished runs: leaderboard, compare, fuse, attribute and predict."""
 
 from itertools import groupby, islice
 from pathlib import Path
@@ -57,7 +57,7 @@ def show_rankings(rows: list[dict[str, Any]]) -> None:
             (
                 [
                     "-".join(map(str, dict.fromkeys([row["rank_best"], row["rank_worst"]]))),
-                    row["name"],
+                    row["name"] + " *" * row["fused_on_training_voices"],
                     wording.number(row["value"], metric),
                     wording.span(None if row["low"] is None else (row["low"], row["high"]), metric),
                     row["seeds"],
@@ -67,6 +67,8 @@ def show_rankings(rows: list[dict[str, Any]]) -> None:
             ),
             f"{first['title']}: {first['split']}{seen}",
         )
+        if any(row["fused_on_training_voices"] for row in ranking[:_SHOWN_ROWS]):
+            print("* Fitted on a dev that shares the training voices")
         if len(ranking) > _SHOWN_ROWS:
             print(f"... and {len(ranking) - _SHOWN_ROWS} more on the page")
 
@@ -90,6 +92,38 @@ def compare(run_a: Run, run_b: Run, as_json: Json = False) -> None:
         table(headings, (cells(*item) for item in splits.items()))
 
     report(lambda: compare.compare(run_a, run_b), as_json, show)
+
+
+@app.command()
+def fuse(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN... [out=DIR]")], as_json: Json = False
+) -> None:
+    """Fuse the scores of several runs, or calibrate one, into a new run."""
+    from ..fusion import api
+
+    folders, settings = split_keys(runs)
+    report(lambda: api.fuse(*folders, **settings), as_json, _show_fusion)
+
+
+def _show_fusion(result: Any) -> None:
+    from ...leaderboard import naming, runs, wording
+
+    members = runs.read_members(Path(result["run_dir"]), result)
+    names, facts = naming.system_names(members), result["fusion"]["members"]
+    systems = [
+        *zip(names, (f"{member['weight']:.3f}" for member in facts), members, strict=True),
+        ("fused" if members[1:] else "calibrated", None, result),
+    ]
+    columns = [(split, metric) for split in result["metrics"] for metric in ("accuracy", "cllr")]
+    table(
+        ["system", ">weight", *(f">{split}\n{wording.heading(name)}" for split, name in columns)],
+        (
+            [name, weight, *(wording.number(own["metrics"][s].get(m), m) for s, m in columns)]
+            for name, weight, own in systems
+        ),
+        f"{result['task']['name']}: {result['upstream']['name']}",
+    )
+    print("", *wording.fusion_cautions(result["fusion"]), f"Run: {result['run_dir']}", sep="\n")
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Score fusion and calibration. They start from finished runs and need no torch."""
