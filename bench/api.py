@@ -74,7 +74,7 @@ def sweep(
     config = grid.configs[0][0]
     if not fetch_only:
         slurm.check_available(config)
-    plan = make_plan(grid.configs)
+    plan = make_plan(grid)
     if fetch_only:
         return _outcome(plan, grid)
     for cell in plan.cells:
@@ -85,9 +85,10 @@ def sweep(
             return _outcome(plan, grid) | {"leaderboard": str(plan.site_folder / "index.html")}
     elif config.launcher == "local":
         local.launch(plan)
-    site = close(plan)
-    published = {"leaderboard": str(site.page), "rankings": site.rows} if site else {}
-    return _outcome(plan, grid) | published
+    site, fused = close(plan)
+    outcome = _outcome(plan, grid)
+    outcome["runs"] += fused
+    return outcome | ({"leaderboard": str(site.page), "rankings": site.rows} if site else {})
 
 
 def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:

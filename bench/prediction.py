@@ -1,5 +1,6 @@
 """The language of any audio, by the path that scored the run's test clips."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,6 +115,8 @@ def audio_files(sources: Sequence[str | Path]) -> list[Path]:
         if not found:
             raise UserError(f"{source} holds no audio files. Name the files, or another folder.")
         paths += found
+    for path in (path for path in paths if re.search(r"[\ud800-\udfff]", str(path))):
+        raise UserError(f"The name {str(path)!a} is not valid UTF-8 text. Rename the file.")
     if not paths:
         raise UserError("No audio was given. Name files or folders.")
     return paths

@@ -68,6 +68,8 @@ class MeaninglessError(UserError):
 
 
 def check_keys(settings: Settings) -> None:
+    if "members" in settings:
+        raise UserError("This is a fusion's config. Repeat it with `lidbench fuse` on its members.")
     for key in settings:
         if key not in _BLANK and not re.fullmatch(r"(test_sets|head_options)\.\w[\w-]*", key):
             grouped = [known for known in _BLANK if known.endswith(f".{key}")]

@@ -75,6 +75,12 @@ class Contest:
         return self.rows[0].result
 
     @property
+    def notes(self) -> list[str]:
+        """Those that hold for every row, unlike one on a row's augmentation."""
+        own = [row.result["data"]["notes"] for row in self.rows]
+        return [note for note in own[0] if all(note in notes for notes in own)]
+
+    @property
     def new_voices_first(self) -> list[Ranking]:
         """On voices heard in training a system can score without knowing the language."""
         return sorted(self.rankings, key=lambda r: r.facts["speakers_seen_in_train"] > 0)

@@ -92,9 +92,8 @@ def system_name(row: Row) -> str:
     """A front-end: an upstream, and how it was tuned."""
     if row.is_fused:
         return "fused or calibrated"
-    candidates, tuning = row.settings.get("candidates"), row.settings.get("tuning", "frozen")
-    name = f"best of {len(candidates)} on dev" if isinstance(candidates, list) else row.upstream
-    return name if tuning == "frozen" else f"{name} tuning={tuning}"
+    tuning = row.settings.get("tuning", "frozen")
+    return row.front_end if tuning == "frozen" else f"{row.front_end} tuning={tuning}"
 
 
 def _only_heard_voices(ranking: Ranking) -> bool:

@@ -64,6 +64,10 @@ class UpstreamFacts(TypedDict):
     precision: str
     """What `precision=auto` resolved to."""
     bf16_error: float | None
+    variant: NotRequired[int]
+    """Counts changes in a plugin's output that its fingerprint did not show."""
+    candidates: NotRequired[str | None]
+    """With `select=upstream`, a fingerprint of all the upstreams among which dev chooses."""
 
 
 class SplitFacts(TypedDict):
@@ -88,6 +92,8 @@ class DataFacts(TypedDict):
     excluded: dict[str, int]
     notes: list[str]
     audit: dict[str, Any]
+    augmentation: NotRequired[dict[str, Any]]
+    """The copies that were added to train, and their sources."""
 
 
 class Epoch(TypedDict):

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -45,7 +45,9 @@ class Row:
     runs: list[Run]
     """One per seed."""
     trials: list[list[Run]]
-    """The runs of every choice that was tried, by dev loss; the first is `runs`."""
+    """The runs of every choice that was tried, by seeds and then dev loss; the first is `runs`."""
+    front_end: str
+    """The upstream's name, marked if other weights or code on the board go by it too."""
 
     @property
     def result(self) -> Result:
@@ -87,12 +89,20 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return dict(groups)
 
 
-def to_rows(runs: Iterable[Run]) -> list[Row]:
+def to_rows(runs: Sequence[Run]) -> list[Row]:
+    namesakes = grouped((run.result for run in runs), _front_end_name)
+    ambiguous = {
+        name for name, alike in namesakes.items() if len(set(map(_front_end_key, alike))) > 1
+    }
     rows = []
     for identity, alike in sorted(grouped(runs, _identity).items()):
         choices = sorted(grouped(alike, _choice).items())
-        trials = sorted((_one_per_seed(tried) for _, tried in choices), key=dev_loss)
-        rows.append(Row(identity, trials[0], trials))
+        # A mean over fewer seeds may have had the luckier ones, or lost those that failed.
+        trials = [_one_per_seed(tried) for _, tried in choices]
+        trials.sort(key=lambda trial: (-len(trial), dev_loss(trial)))
+        name = _front_end_name(result := trials[0][0].result)
+        mark = f" ({_front_end_key(result)[:6]})" if name in ambiguous else ""
+        rows.append(Row(identity, trials[0], trials, name + mark))
     return rows
 
 
@@ -147,8 +157,24 @@ def system_key(result: Result) -> str:
             own | {"head": setting_text(result["config"].get("head"))},
             result["training"]["head_fingerprint"],
             result["data"].get("augmentation"),
-            None if result["config"].get("candidates") else result["upstream"]["fingerprint"],
+            _front_end_key(result),
         ]
+    )
+
+
+def _front_end_key(result: Result) -> str:
+    upstream = result["upstream"]
+    if candidates := result["config"].get("candidates"):
+        return digest([candidates, upstream.get("candidates")])
+    return digest([upstream["fingerprint"], upstream.get("variant", 0)])
+
+
+def _front_end_name(result: Result) -> str:
+    candidates = result["config"].get("candidates")
+    return (
+        f"best of {len(candidates)} on dev"
+        if candidates
+        else without_folders(result["upstream"]["name"])
     )
 
 

@@ -22,7 +22,10 @@ from .summary import Summary
 
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError)
 _ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
-_WHOLE_PATH = re.compile(rf"^(?!https?://)(\w{{2,}}:)?{_ROOT}(?:.*[\\/])?(?=[^\\/])")
+_WHOLE_PATH = re.compile(
+    rf"^(?!https?://)((?:\w{{2,}}:(?!//)){{0,2}}){_ROOT}(?:.*[\\/])?(?=[^\\/])"
+)
+_URL = re.compile(r"(https?://)(?:[^/\s]*@)?([^\s?#]*)(?:\?\S*)?")
 _NEXT_UPSTREAM = re.compile(rf"(?<!\+)\+(?=\w{{2,}}:|{_ROOT})")
 _PATH_IN_TEXT = re.compile(rf"(?<![\w/\\<.)\]-]){_ROOT}(?:[^\s\\/]+[\\/])+")
 
@@ -87,8 +90,8 @@ def read_checked_result(folder: Path) -> Result:
 
 
 def without_folders(text: str) -> str:
-    """Cut each absolute path to its last part: a published page names no one's disk."""
-    parts = _NEXT_UPSTREAM.split(text)
+    """Cut absolute paths to their last part, and take passwords and queries out of URLs."""
+    parts = _NEXT_UPSTREAM.split(_URL.sub(r"\1\2", text))
     return "+".join(_PATH_IN_TEXT.sub("", _WHOLE_PATH.sub(r"\1", part)) for part in parts)
 
 

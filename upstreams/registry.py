@@ -12,6 +12,7 @@ from importlib.metadata import EntryPoint, entry_points
 from itertools import product
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from .. import UserError
 from .card import CARD_KEYS, Card, Part, joined_card, read_card
@@ -223,7 +224,7 @@ def _split_label(name: str) -> tuple[str, str]:
 def _short_name(source: str) -> str:
     """A name for tables, which holds no local path."""
     before, target, _ = _around_path(source)
-    path = _absolute(target)
+    path = _absolute(urlsplit(target).path if "://" in target else target)  # a query may be a token
     if before == "hf:":
         return path.name if path.exists() else target
     if before:

@@ -1,5 +1,7 @@
 """The end of a sweep, whichever launcher ran it: account for every cell, then publish."""
 
+from ... import UserError
+from ...leaderboard.record import Result
 from ...leaderboard.site import Site, build_site
 from ...tasks.progress import say
 from ..errors import RunError
@@ -9,17 +11,28 @@ from ..tracking import track
 from .plan import Plan
 
 
-def close(plan: Plan) -> Site | None:
-    """Return the leaderboard, or None if no run has finished."""
+def close(plan: Plan) -> tuple[Site | None, list[Result]]:
+    """Return the leaderboard, or None if no run has finished, and the sweep's fusions."""
     account(plan)
-    done = [cell for cell in plan.cells if cell.is_trained]
+    done = {cell.slot.key: cell for cell in plan.cells if cell.is_trained}
     if not done:
-        return None
+        return None, []
+    fused = []
+    for members in plan.fusions:
+        if all(key in done for key in members):
+            from ..fusion.api import fuse
+
+            try:
+                fused.append(fuse(*(done[key].run_dir for key in members)))
+            except UserError as error:
+                say(f"A fusion is left out. {error}")
+        else:
+            say("A fusion is left out, as not all of its members have finished.")
     site = build_site([plan.out], plan.site_folder)
     for message in site.skipped:
         say(message)
-    track(done)
-    return site
+    track(list(done.values()))
+    return site, fused
 
 
 def account(plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """From lists of values to one checked config per cell."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -25,11 +26,14 @@ class Grid:
     configs: list[tuple[Config, str]] = field(default_factory=list)
     """Each with a label that shows what varies."""
     left_out: list[dict[str, str]] = field(default_factory=list)
+    fusions: list[list[str]] = field(default_factory=list)
+    """The slot keys of the members of each score fusion."""
 
 
 def expand_grid(settings: Settings) -> Grid:
     settings = dict(settings)
     includes, excludes = _take_rules(settings, "include"), _take_rules(settings, "exclude")
+    fusions = _take_fusions(settings)
     select = settings.pop("select", None)
     if select is not None and str(select).lower() != "upstream":
         raise UserError.unknown("value of select:", select, ["upstream"])
@@ -59,7 +63,7 @@ def expand_grid(settings: Settings) -> Grid:
             grid.left_out.append({"cell": label, "reason": str(error)})
             continue
         key = slot_of(config, label).key
-        matching = [rule for rule in rules if matches(rule, config, cell)]
+        matching = [rule for rule in rules if _matches(rule, config, cell)]
         unused = [rule for rule in unused if rule not in matching]
         if matching:
             grid.left_out.append({"cell": label, "reason": "It matches an exclude rule."})
@@ -73,7 +77,36 @@ def expand_grid(settings: Settings) -> Grid:
     if not grid.configs:
         reasons = [f"{cell['cell']}: {cell['reason']}" for cell in grid.left_out]
         raise UserError.listing("No cell is left to run", reasons, "Change the grid.")
+    grid.fusions = [members for rules in fusions for members in _members(grid, rules)]
     return grid
+
+
+def _take_fusions(settings: Settings) -> list[list[dict[str, list]]]:
+    """Each entry under `fuse` is a rule or a list of rules, and takes the cells that match any."""
+    entries = settings.pop("fuse", None) or []
+    if isinstance(entries, list):
+        nested = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    else:
+        nested = [entries]
+    return [list(map(_rule, _take_rules({"fuse": rules}, "fuse"))) for rules in nested]
+
+
+def _members(grid: Grid, rules: list[dict[str, list]]) -> list[list[str]]:
+    """One fusion for each data set and seed."""
+    groups = defaultdict(list)
+    for config, label in grid.configs:
+        if any(_matches(rule, config, {}) for rule in rules):
+            clips = (
+                config.task,
+                config.data,
+                config.speech,
+                config.train.minutes,
+                config.train.hours,
+            )
+            groups[clips, config.seed].append(slot_of(config, label).key)
+    if not groups:
+        say(f"The fuse rule {rules} matches no cell.")
+    return list(groups.values())
 
 
 def _take_rules(settings: Settings, name: str) -> list[Settings]:
@@ -147,7 +180,7 @@ def _rule(settings: Settings) -> dict[str, list]:
     }
 
 
-def matches(rule: dict[str, list], config: Config, typed: Settings) -> bool:
+def _matches(rule: dict[str, list], config: Config, typed: Settings) -> bool:
     """Whether every key of the rule lists the cell's value, as typed or by default."""
     values = flatten(asdict(config)) | typed
 

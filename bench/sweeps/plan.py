@@ -15,6 +15,7 @@ from ..features.space import Pin
 from ..heads import head_of
 from ..runs.cell import Cell, slot_of
 from ..runs.status import Slot
+from .grid import Grid
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Plan:
     cells: list[Cell] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     """Of all cells, also those whose upstream or head could not be had."""
+    fusions: list[list[str]] = field(default_factory=list)
 
     @property
     def out(self) -> Path:
@@ -115,10 +117,11 @@ def make_cell(config: Config, label: str, fingerprint: str, data: TaskData) -> C
     return Cell(config, slot_of(config, label), card, head, fingerprint, data.facts["fingerprint"])
 
 
-def make_plan(configs: Sequence[tuple[Config, str]]) -> Plan:
+def make_plan(grid: Grid) -> Plan:
     """An upstream or head that is broken or cannot be fetched fails its own cells alone."""
+    configs = grid.configs
     datas = prepare_data([config for config, _ in configs])
-    plan, fingerprint_of = Plan(configs[0][0]), cache(_fingerprint)
+    plan, fingerprint_of = Plan(configs[0][0], fusions=grid.fusions), cache(_fingerprint)
     candidates = digest(
         sorted({str(fingerprint_of(c.upstream)) for c, _ in configs if c.candidates})
     )

@@ -121,10 +121,18 @@ def test_a_wrong_grid_is_refused(arguments, message):
         ("slingua-table5", 4),
         ("slingua-figure3", 4),
         ("headline", 60),
+        ("low-resource-table1", 8),
+        ("low-resource-table2", 16),
+        ("low-resource-table3", 16),
+        ("low-resource-table4", 16),
+        ("low-resource-table5", 32),
+        ("lecture-fusion", 5),
     ],
 )
 def test_packaged_configs_hold_their_tables_rows(name, num_cells):
     assert name in packaged_configs()
-    speech = {"speech": "speech.csv"} if name.endswith("5") else {}
+    speech = {"speech": "speech.csv"} if name == "slingua-table5" else {}
     found = expand_grid(gather([name], {"data": "corpus.csv", **speech}))
     assert len(found.configs) == num_cells
+    sizes = {"low-resource-table5": [2] * 8, "lecture-fusion": [2, 2, 3, 3]}.get(name, [])
+    assert list(map(len, found.fusions)) == sizes

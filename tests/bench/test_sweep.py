@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import log_probabilities, spy
+from helpers import log_probabilities, spy, toy_rows, write_rows
 
 from lidbench.bench import run, sweep
 from lidbench.bench.features import space
@@ -72,6 +72,22 @@ def read_wandb(path):
         json.loads(item.value_json) for item in started.config.update if item.key == "run_id"
     )
     return run_id, started.run_group, summary
+
+
+def test_a_sweep_fuses_the_cells_of_each_seed(toy):
+    outcome = sweep(
+        QUICK, data=toy, layers="0,1,2", seed="1,2", fuse=[[{"layers": 0}, {"layers": 1}]]
+    )
+    fused = [result for result in outcome["runs"] if "fusion" in result]
+    assert [(r["config"]["seed"], len(r["fusion"]["members"])) for r in fused] == [(1, 2), (2, 2)]
+    assert [row["seeds"] for row in outcome["rankings"] if row["fused"]] == [2]
+
+
+def test_varieties_and_accents_stay_classes_of_their_own(tmp_path):
+    names = {"deu": "pt_BR", "eng": "pt-PT", "fra": "Scottish"}
+    rows = [row | {"language": names[row["language"]]} for row in toy_rows(tmp_path)]
+    result = run(QUICK, data=write_rows(tmp_path / "m.csv", rows), train={"epochs": 10})
+    assert result["metrics"]["test"]["recall"] == {"Scottish": 1, "pt-BR": 1, "pt-PT": 1}
 
 
 def test_a_wandb_failure_loses_no_result(toy, monkeypatch, capsys):

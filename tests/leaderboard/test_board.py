@@ -177,6 +177,8 @@ def test_folders_without_runs_are_refused(tmp_path):
     [("/home/a b/m.csv", "m.csv"), ("hf:/models/mine/", "hf:mine/"), ("/data", "data"),
      ("~/x/up.py:Net", "up.py:Net"), (r"C:\Users\me\m.csv", "m.csv"), ("hf:org/a", "hf:org/a"),
      ("3 rows of (/a/b/c.csv) and/or more", "3 rows of (c.csv) and/or more"),
+     ("s3prl:x_url:https://me:token@example.org/m.pt?sig=secret", "s3prl:x_url:https://example.org/m.pt"),
+     ("s3prl:x_local:/home/my name/m.pt", "s3prl:x_local:m.pt"),
      ("https://example.org/a/b", "https://example.org/a/b"), ("</script>", "</script>")],
 )  # fmt: skip
 def test_absolute_paths_lose_their_folders(text, public):
@@ -213,6 +215,25 @@ def test_incomplete_rows_get_no_overall_score(tmp_path):
     assert (found.scores["good"], found.scores["fbank"]) == (1000, 0)
     assert found.incomplete == {"partial": ["slid on prompts: test"]}
     assert list(found.left_out) == ["ulid on prompts: test"]
+
+
+def test_different_models_of_one_name_stay_apart(tmp_path):
+    make_run(tmp_path, "fbank", 1)
+    for mark in "ab":
+        make_run(tmp_path, "best", 3, facts={"upstream.fingerprint": mark})
+        make_run(
+            tmp_path, "step1", 3, candidates=["step1", "step2"], facts={"upstream.candidates": mark}
+        )
+    make_run(
+        tmp_path, "best", 3, seed=2, facts={"upstream.fingerprint": "a", "upstream.variant": 1}
+    )
+    assert len(rows_of(tmp_path)) == len(overall(load_board([tmp_path])).scores) == 6
+
+
+def test_a_rate_tried_on_fewer_seeds_does_not_take_the_row(tmp_path):
+    for seed, lr, loss in [(1, 0.01, 0.9), (2, 0.01, 0.5), (2, 0.02, 0.6)]:
+        make_run(tmp_path, seed=seed, train={"lr": lr}, facts={"training.dev_loss": loss})
+    assert [(row["lr"], row["seeds"]) for row in rows_of(tmp_path)] == [(0.01, 2)]
 
 
 def test_heard_voices_do_not_count_beside_new_ones(tmp_path):
