@@ -16,6 +16,7 @@ from ..tasks.augmentation import FOLDS
 from ..tasks.definitions import TASKS
 from ..tasks.files import home
 from ..upstreams.registry import anchored
+from ..upstreams.sources import is_plugin
 from .config import Augmentation, Config
 from .heads import HEADS, HeadKind
 from .settings import Settings, flatten
@@ -166,6 +167,7 @@ def _drop_unused(config: Config) -> None:
         config.fusion = None  # joined upstreams are appended anyway
     if config.head in HEADS and HEADS[config.head].is_fitted:
         train.epochs, train.lr, train.batch_size, train.accumulate = 1, 1.0, 32, 1
+        train.sampler, train.language_exponent, train.source_exponent = "shuffle", None, None
     if config.layers.isdigit():
         config.layers = str(int(config.layers))
 
@@ -214,11 +216,21 @@ def _check_upstream(config: Config, card: upstreams.Card) -> None:
         config.layers = "weighted"  # of one state, every mix is the same
     if config.fusion and len(card.parts) < 2:
         raise MeaninglessError("fusion=separate needs several upstreams, joined as in A@6+B@4.")
+    if config.head == "prlm" and not config.units and not _may_give_tokens(card):
+        raise MeaninglessError(
+            f"prlm needs tokens. Use a PLLR upstream for {card.name}, or units=."
+        )
     if card.has_zero_mean and config.head == "linear" and not config.units:
         raise MeaninglessError(
             f"Every clip of {card.name} has a mean of zero, which leaves the linear head nothing. "
             "Use head=xvector or head=ivector."
         )
+
+
+def _may_give_tokens(card: upstreams.Card) -> bool:
+    if card.parts:
+        return all(_may_give_tokens(part.card) for part in card.parts)
+    return card.options.get("output") == "pllr" or is_plugin(card)
 
 
 def _anchor_paths(config: Config) -> None:

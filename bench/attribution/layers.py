@@ -162,6 +162,8 @@ def _explain(system: System, feed: Feed, data: TaskData, clips: np.ndarray) -> _
 def _ablated_logits(system: System, terms: Tensor, lengths: list[int]) -> Tensor:
     """Without a state the others' weights are scaled up to sum to one, as its softmax would."""
     logits = [system.classify(terms.sum(dim=0), lengths)]
+    if len(terms) == 1:  # without its only state a system knows nothing
+        return torch.stack([logits[0], torch.zeros_like(logits[0])], dim=1)
     for kept in 1 - torch.eye(len(terms), device=terms.device):
         gates = kept / (kept @ system.layer_weights).clamp_min(1e-12)
         logits.append(system.classify(torch.tensordot(gates, terms, 1), lengths))

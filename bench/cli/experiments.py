@@ -156,6 +156,8 @@ def _show_forecast(forecast: dict[str, Any]) -> None:
     cells = forecast["cells"]
     table(["cell", "state", "feed"], ([c["cell"], c["state"], c.get("feed")] for c in cells))
     _show_reasons([cell for cell in cells if "reason" in cell])
+    for members in forecast["fusions"]:
+        print(f"Fusion of: {'; '.join(members)}")
     partial = ", without the upstreams to be downloaded" if forecast["downloads"] else ""
     print(f"\n{len(cells)} cells, {len(forecast['left_out'])} left out.")
     print(f"Downloads: {'; '.join(forecast['downloads']) or 'none'}")

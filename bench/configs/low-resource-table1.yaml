@@ -2,8 +2,9 @@
 #   lidbench sweep low-resource-table1 data=CORPUS
 # On a smaller corpus, give sizes of your own, such as train.hours=1,2,4,null.
 # Out-of-domain data is a further split, or test_sets.NAME=CORPUS.
+layer_norm: false
 include:
   - {upstream: mfcc-sdc, head: ivector}
-  - {upstream: fbank, head: xvector, backend: lr, layer_norm: false}
+  - {upstream: fbank, head: xvector, backend: lr}
 train: {hours: [25, 50, 75, null], epochs: 10}
 out: runs/low-resource

@@ -1,5 +1,6 @@
 # Table 4 of the low-resource study: which of four layers gives the best bottleneck features.
 #   lidbench sweep low-resource-table4 data=CORPUS
+layer_norm: false
 include:
   - {upstream: wav2vec2-base-960h, layers: [4, 8, 12], head: ivector, pca: 40}
   - {upstream: wav2vec2-base-960h, layers: [4, 8, 12], head: xvector, backend: lr}

@@ -2,6 +2,7 @@
 #   lidbench sweep low-resource-table5 data=CORPUS
 # Each part has its own PCA: to 40 dimensions, or to 20, which keeps the width of a single system.
 # The last four entries are Table 3's runs, which the score fusions need.
+layer_norm: false
 include:
   - {upstream: &both wav2vec2-base-960h@4+xlsr-53-mandarin@8, head: ivector, pca: [40, 20]}
   - {upstream: *both, head: xvector, backend: lr, fusion: [append, separate]}

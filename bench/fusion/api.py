@@ -79,6 +79,11 @@ def _make(members: Sequence[Member], run_id: str, run_dir: Path, scratch: Path) 
     dev = Scores(base.tables["dev"].filter(in_set), languages)
     dev_scores = [member.scores["dev"][in_set] for member in members]
     fitted = fit_fuser(dev_scores, dev.truth, dev.groups().index, bool(shares_voices))
+    if not fitted.fuser.mix[0].any():
+        raise UserError(
+            f"On dev, {_name(members)} does no better than chance, so every weight would be 0. "
+            "Use better systems, or a larger dev."
+        )
     training_seconds = time.perf_counter() - started
 
     tables = {

@@ -68,11 +68,21 @@ def head_of(config: Config) -> HeadKind:
     """The config's head, with its options checked."""
     kind = HEADS.get(config.head) or _plugin(config.head)
     if config.head_options:
+        from ...upstreams.contract import Stream
+        from ...upstreams.seeding import seeded
+
         _arguments(kind._load(), config.head_options)
+        if kind.name in HEADS:  # these check their values when they are built
+            with seeded(0):
+                kind.build([Stream(8, blank=0)], 2, config.head_options)
     if kind.is_fitted and not (config.frozen and config.devices == 1):
         raise UserError(f"{kind.name} is fitted, not trained. Use tuning=frozen and devices=1.")
     needs_frames = config.pca or config.units or config.augmentation.specaugment
     return kind._replace(pools_first=False) if needs_frames else kind
+
+
+def option_names(head: str) -> list[str]:
+    return list(_defaults((HEADS.get(head) or _plugin(head))._load()))
 
 
 def _plugin(source: str) -> HeadKind:
@@ -92,11 +102,14 @@ def _import(source: str) -> tuple[Any, str]:
     return import_plugin(source, Path.cwd())
 
 
+def _defaults(head_class: Any) -> dict[str, Any]:
+    parameters = list(inspect.signature(head_class).parameters.values())[2:]
+    return {p.name: p.default for p in parameters if p.name != "streams"}
+
+
 def _arguments(head_class: Any, options: dict[str, str]) -> dict[str, Any]:
     """Options are text; each takes the type of its parameter's default."""
-    parameters = list(inspect.signature(head_class).parameters.values())[2:]
-    defaults = {p.name: p.default for p in parameters if p.name != "streams"}
-    arguments = {}
+    defaults, arguments = _defaults(head_class), {}
     for name, text in options.items():
         if name not in defaults:
             raise UserError.unknown(

@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..features.cache import FeatureCache, Need
 from ..features.planning import Demand, need_of, ordered_needs, stored_kind
 from ..features.states import States
 from ..heads import head_of
-from ..runs.cell import Cell
+from ..runs.cell import Cell, slot_of
 from ..training.ranks import choose_device
 from ..training.system import System, state_indices
 from .grid import Grid
@@ -35,72 +36,76 @@ def forecast(grid: Grid) -> dict[str, Any]:
     by_upstream = defaultdict(list)
     for config, label in grid.configs:
         by_upstream[config.upstream, config.precision].append((config, label))
-    cells, downloads, disk_bytes, seconds = [], [], 0, 0.0
+    rows: dict[str, dict[str, Any]] = {label: {"state": "done"} for _, label in grid.configs}
+    downloads, disk_bytes, seconds = [], 0, 0.0
     for (name, precision), configs in by_upstream.items():
         card = upstreams.resolve(name)
-        try:
+        with _broken_on_error(rows, [label for _, label in configs]):
             if download := pending_download(card):
                 downloads.append(download)
-                cells += [_unmeasured(config, label) for config, label in configs]
+                rows |= {label: _unmeasured(config) for config, label in configs}
                 continue
             located = upstreams.locate(card)
             upstream = Upstream(located, precision, str(choose_device(configs[0][0].device)))
-            own = [
-                make_cell(c, label, located.fingerprint, datas[c.data_spec]) for c, label in configs
-            ]
-            estimate = _Estimate(upstream, [cell for cell in own if not cell.is_done], datas)
-        except UserError as error:
-            cells += [
-                {"cell": label, "state": "broken", "reason": str(error)} for _, label in configs
-            ]
-            continue
-        cells += [{"cell": c.slot.label, **estimate.cells.get(c, {"state": "done"})} for c in own]
-        disk_bytes += estimate.disk_bytes
-        seconds += estimate.seconds
+            demands = {}
+            for config, label in configs:
+                with _broken_on_error(rows, [label]):
+                    data = datas[config.data_spec]
+                    cell = make_cell(config, label, located.fingerprint, data)
+                    indices = state_indices(config.layers, upstream)
+                    if not cell.is_done:
+                        demands[cell] = Demand(config, cell.head.pools_first, indices, data)
+            if demands:
+                estimate = _Estimate(upstream, demands)
+                rows |= {
+                    c.slot.label: {"state": "pending", "feed": f} for c, f in estimate.feeds.items()
+                }
+                disk_bytes += estimate.disk_bytes
+                seconds += estimate.seconds
+    cells = [{"cell": label, **row} for label, row in rows.items()]
+    label_of = {slot_of(config, label).key: label for config, label in grid.configs}
     return {
         "cells": cells,
         "failed": [cell for cell in cells if cell["state"] == "broken"],
         "left_out": grid.left_out,
+        "fusions": [[label_of[key] for key in members] for members in grid.fusions],
         "downloads": list(dict.fromkeys(downloads)),
         "disk_gb": min(disk_bytes / 1e9, grid.configs[0][0].cache.max_gb),
         "estimated_seconds": seconds,
     }
 
 
-def _unmeasured(config: Config, label: str) -> dict[str, Any]:
+@contextmanager
+def _broken_on_error(rows: dict[str, dict[str, Any]], labels: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        rows |= {label: {"state": "broken", "reason": str(error)} for label in labels}
+
+
+def _unmeasured(config: Config) -> dict[str, Any]:
     kind = stored_kind(config, head_of(config).pools_first)
     feed = "frames if they fit, else live" if kind == "frames" else kind or "live"
-    return {"cell": label, "state": "needs download", "feed": feed}
+    return {"state": "needs download", "feed": feed}
 
 
 class _Estimate:
     """The feeds, new disk space and time of one upstream's unfinished cells."""
 
-    def __init__(self, upstream: Upstream, cells: list[Cell], datas: dict) -> None:
-        self.cells: dict[Cell, dict[str, Any]] = {}
+    def __init__(self, upstream: Upstream, demands: dict[Cell, Demand]) -> None:
+        self.feeds: dict[Cell, str] = {}
         self.disk_bytes, self.seconds = 0, 0.0
-        if not cells:
-            return
         self._upstream = upstream
         waves = [probe_wave()] * (upstream.batch_samples // len(probe_wave()))
         with torch.no_grad():
             pass_seconds = _timed(lambda: upstream(waves), upstream.device)
         self._seconds_per_sample = pass_seconds / sum(map(len, waves))
-        demands = {}
-        for cell in cells:
-            try:
-                indices = state_indices(cell.config.layers, upstream)
-            except UserError as error:
-                self.cells[cell] = {"state": "broken", "reason": str(error)}
-            else:
-                data = datas[cell.config.data_spec]
-                demands[cell] = Demand(cell.config, cell.head.pools_first, indices, data)
-        stored = self._store(cells[0].config, list(demands.values()))
+        stored = self._store(next(iter(demands)).config, list(demands.values()))
         live_passes, step_seconds = {}, {}
         for cell, demand in demands.items():
             need, config = need_of(demand), cell.config
             feed = need.kind if need and need in stored else "live"
-            self.cells[cell] = {"state": "pending", "feed": feed}
+            self.feeds[cell] = feed
             if cell.head.is_fitted:
                 continue  # its cost cannot be had without fitting it
             key = (

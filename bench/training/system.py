@@ -1,5 +1,6 @@
 """What sits on top of an upstream: the layer mix and the head."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ class System(nn.Module):
         super().__init__()
         self.indices, self.norm = state_indices(config.layers, upstream), config.layer_norm
         self.pools_first, self._head_name = head.pools_first, head.name
+        self._is_fitted = head.is_fitted
         self._num_classes, self._masks = num_classes, bool(config.augmentation.specaugment)
 
         transforms, streams = build_transforms(config, upstream.streams)
@@ -89,7 +91,7 @@ class System(nn.Module):
         clips = self.head_input(mixed, lengths)
         if self.backend is not None and self.uses_backend:
             return self.backend(self.embed(clips)).float()
-        with self._products(clips):
+        with self._products(clips), torch.no_grad() if self._is_fitted else nullcontext():
             logits = self.head(clips)
         expected = (len(lengths), self._num_classes)
         if (shape := getattr(logits, "shape", type(logits).__name__)) != expected:

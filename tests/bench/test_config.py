@@ -83,6 +83,14 @@ def test_include_and_exclude(tmp_path):
     }
 
 
+def test_fusions_keep_other_axes_apart_and_options_go_to_heads_that_take_them():
+    typed = {"data": "corpus.csv", "augment": "none,5fold", "head_options.gaussians": 8}
+    found = expand_grid(gather(["lecture-fusion"], typed))
+    assert list(map(len, found.fusions)) == [2, 2, 2, 2, 3, 3, 3, 3]
+    sizes = {(c.head, c.head_options.get("gaussians")) for c, _ in found.configs}
+    assert sizes == {("prlm", None), ("ivector", "8")}
+
+
 def test_exclude_knows_an_upstream_by_any_of_its_spellings(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
