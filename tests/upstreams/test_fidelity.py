@@ -89,6 +89,7 @@ def test_random_weights_match_transformers(cards, tmp_path):
         "whisper-tiny",
         "whisper-tiny-trim",
         "whisper-base-trim",
+        "whisper-small-trim",
     ],
 )
 def test_real_weights_match_transformers(name):
