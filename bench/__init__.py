@@ -8,12 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .alignment.api import align
     from .api import run, sweep
     from .attribution.api import attribute
     from .fusion.api import fuse
     from .prediction import predict
 
-__all__ = ["attribute", "fuse", "predict", "run", "sweep"]
+__all__ = ["align", "attribute", "fuse", "predict", "run", "sweep"]
 
 _MODULES = {
     "run": "api",
@@ -21,6 +22,7 @@ _MODULES = {
     "predict": "prediction",
     "attribute": "attribution.api",
     "fuse": "fusion.api",
+    "align": "alignment.api",
 }
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..tasks.augmentation import AugmentationSpec
+from ..tasks.definitions import TASKS
 from ..tasks.protocol import DataSpec
 
 # Defaults of 0 and "" stand for "the task's or the head's own", which `resolve` fills in.
@@ -42,6 +43,13 @@ class Augmentation:
     telephone: bool | None = None
     specaugment: bool | None = None
     seed: int | None = None
+
+
+@dataclass
+class Align:
+    segment: bool | None = None
+    separate: str | None = None
+    run: str | None = None
 
 
 @dataclass
@@ -96,6 +104,7 @@ class Config:
     """With `select=upstream`: the upstreams among which the leaderboard chooses on dev."""
     train: Train = field(default_factory=Train)
     window: Window = field(default_factory=Window)
+    align: Align = field(default_factory=Align)
     feed: str = "auto"
     attribute: bool = False
     device: str = "auto"
@@ -110,6 +119,10 @@ class Config:
     @property
     def frozen(self) -> bool:
         return self.tuning == "frozen"
+
+    @property
+    def scores_lyrics(self) -> bool:
+        return bool(TASKS[self.task].annotations)
 
     @property
     def cache_dir(self) -> Path:

@@ -17,7 +17,7 @@ from ..tasks.definitions import TASKS
 from ..tasks.files import home
 from ..upstreams.registry import anchored
 from ..upstreams.sources import is_plugin
-from .config import Augmentation, Config
+from .config import Align, Augmentation, Config
 from .heads import HEADS, HeadKind
 from .settings import Settings, flatten
 
@@ -61,6 +61,8 @@ _FINETUNING = {
     "train.checkpointing": False,
 }
 _LORA = {"train.upstream_lr": 3e-4, "train.lora_rank": 16}
+_LYRICS_KEYS = {"task", "data", "upstream", "precision", "align"}
+_LYRICS_KEYS |= {"device", "out", "launcher", "workers", "cache", "wandb", "slurm"}
 _UPSAMPLING = {"train.language_exponent": 0.7, "train.source_exponent": 0.9}
 
 
@@ -89,6 +91,7 @@ def resolve(settings: Settings) -> Config:
             raise UserError(f"No {key} was given. Add, for example, {key}={example}.")
     card = upstreams.resolve(given["upstream"])
     config = _typed(_defaults(given, card) | given)
+    _check_lyrics(config, given, card)
     _drop_unused(config)
     _check_ranges(config)
     _check_combination(config)
@@ -172,6 +175,28 @@ def _drop_unused(config: Config) -> None:
         config.layers = str(int(config.layers))
 
 
+def _check_lyrics(config: Config, given: Settings, card: upstreams.Card) -> None:
+    if not config.scores_lyrics:
+        if config.align != Align():
+            raise MeaninglessError(f"task={config.task} takes no align. keys. Leave them out.")
+        return
+    if not config.align.run:
+        check_recogniser(card)
+    kept = {key: value for key, value in given.items() if key.partition(".")[0] in _LYRICS_KEYS}
+    neutral = _typed(_defaults(kept, card) | kept)
+    for key in sorted(given.keys() - kept.keys()):
+        if flatten(asdict(config))[key] != flatten(asdict(neutral)).get(key):
+            raise MeaninglessError(f"task={config.task} trains nothing. Leave out {key}=.")
+
+
+def check_recogniser(card: upstreams.Card) -> None:
+    if not card.source.startswith("hf:"):
+        raise MeaninglessError(
+            f"{card.name} is no CTC checkpoint. Name one, such as upstream=wav2vec2-base-960h, "
+            "or a run with head=ctc."
+        )
+
+
 def _check_ranges(config: Config) -> None:
     for key, (lowest, highest) in _RANGES.items():
         value = cast(float | None, reduce(getattr, key.split("."), config))
@@ -240,6 +265,8 @@ def _anchor_paths(config: Config) -> None:
     config.data = _corpus(config.data)
     config.speech = config.speech and _corpus(config.speech)
     config.test_sets = {name: _corpus(source) for name, source in config.test_sets.items()}
+    config.align.run = config.align.run and _absolute(config.align.run)
+    config.align.separate = config.align.separate and _corpus(config.align.separate)
     augmentation = config.augmentation
     augmentation.musan = augmentation.musan and _absolute(augmentation.musan)
     augmentation.rooms = augmentation.rooms and _absolute(augmentation.rooms)

@@ -44,6 +44,50 @@
         - ["WavLM Large, last, fixed", Slingua + VoxLingua107, 0.908, 0.894, 0.812, 0.858, 0.982, 0.972]
         - [80 log-mel, Slingua + VoxLingua107, 0.904, 0.901, 0.742, 0.784, 0.934, 0.945]
 
+- title: Lyrics alignment and transcription
+  citation: >-
+    Emir Demirel, "Low Resource Audio-to-Lyrics Alignment", slides on work supervised by Simon
+    Dixon and Sven Ahlbäck.
+  link: https://github.com/emirdemirel/ASA_ICASSP2021
+  note: >-
+    On the 20 English songs of the first JamendoLyrics release. DE1 and DE2 are the anchor method,
+    with separated vocals and a Kaldi lyrics recogniser. SD is Stoller et al. 2019, GC is Gupta
+    et al. 2020 and VA is Vaglio et al. VAR transcribes the regions of vocal activity.
+  tables:
+    - title: "Alignment (Table 1)"
+      labels: 1
+      digits: 2
+      columns: [System, Mean error (s), Median error (s), Share within 0.3 s]
+      lower_is_better: [Mean error (s), Median error (s)]
+      rows:
+        - [SD1, 0.82, 0.10, 0.85]
+        - [SD2, 0.39, 0.10, 0.87]
+        - [VA, 0.37, null, 0.92]
+        - [GC1, 0.22, 0.05, 0.94]
+        - [DE1, 0.31, 0.05, 0.93]
+        - [DE2, 0.38, 0.05, 0.90]
+    - title: "Memory (Table 2)"
+      labels: 1
+      digits: 0
+      columns: [System, Mean (MB), Peak (MB)]
+      lower_is_better: [Mean (MB), Peak (MB)]
+      rows:
+        - [GC1, 13740, 16745]
+        - [DE1 and DE2, 343, 748]
+    - title: "Transcription in percent, also on the Mauch songs (Table 3)"
+      labels: 1
+      digits: 2
+      columns: [System, Mauch WER, Jamendo WER, Mauch CER, Jamendo CER]
+      lower_is_better: [Mauch WER, Jamendo WER]
+      rows:
+        - [SD1, 70.09, 77.80, 48.90, 49.20]
+        - [GC1, 44.02, 59.57, null, null]
+        - [GC2, 78.85, 71.83, null, null]
+        - ["DE1, VAR", 60.92, 62.55, 44.15, 47.02]
+        - ["DE1, segmented", 50.44, 55.47, 38.65, 42.11]
+        - ["DE2, VAR", 57.36, 51.76, 41.52, 37.26]
+        - ["DE2, segmented", 49.92, 44.52, 38.41, 32.90]
+
 - title: ML-SUPERB
   citation: >-
     Marcely Zanon Boito, Vivek Iyer, Nikolaos Lagos, Laurent Besacier and Ioan Calapodescu,

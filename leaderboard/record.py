@@ -197,14 +197,15 @@ class Attribution(TypedDict):
 def score_table(
     clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
 ) -> pl.DataFrame:
-    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each.
+    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each."""
+    return with_scores(clip_table(clips), log_probabilities, languages)
 
-    `audio_key` pairs a clip across runs and `content` identifies its recording.
-    """
+
+def clip_table(clips: pl.DataFrame) -> pl.DataFrame:
+    """`audio_key` pairs a clip across runs and `content` identifies its recording."""
     audio_key = pl.concat_str("content", "start_sample", "end_sample", separator=":")
     table = clips.with_columns(audio_key=audio_key)
-    table = table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
-    return with_scores(table, log_probabilities, languages)
+    return table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
 
 
 def with_scores(
@@ -270,6 +271,11 @@ def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
 def member_dir(run_dir: Path, number: int) -> Path:
     """Where a fusion keeps its copy of a member. They are numbered from 1."""
     return run_dir / MEMBERS_FOLDER / str(number)
+
+
+def scored_lyrics(result: Result) -> bool:
+    """Whether the run only applied a recogniser to songs, and so trained nothing."""
+    return result["task"]["name"].startswith("lyrics-")
 
 
 def ranking_metric(result: Result) -> str:

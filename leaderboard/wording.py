@@ -27,6 +27,10 @@ METRICS = {
     "out_of_set_auroc": Metric("Out-of-set AUROC", False, "Telling untrained languages apart"),
     "out_of_set_eer": Metric("Out-of-set EER", True, "Equal error rate of that decision"),
     "out_of_set_rejected": Metric("Out-of-set rejected", True, "While keeping 95% of the rest"),
+    "mean_error": Metric("Mean error (s)", False, "Of word onsets, averaged over songs"),
+    "median_error": Metric("Median error (s)", False, "Of word onsets, averaged over songs"),
+    "within_300ms": Metric("Within 0.3 s", True, "Share of word onsets, averaged over songs"),
+    "peak_memory_gb": Metric("Peak memory (GB)", False, "Resident, with the loaded models"),
     "cer": Metric("CER", True, "Character error rate"),
     "wer": Metric("WER", True, "Word error rate"),
 }

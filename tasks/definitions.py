@@ -18,12 +18,33 @@ class Task:
     """Which of a corpus's own training lists to use, where it has a `track` column."""
     track_minutes: float | None = None
     """The training audio per language where it has none."""
+    annotations: tuple[str, ...] = ()
+    """The manifest columns that a lyrics task scores against. Such a task trains nothing."""
     decision: str = "pooled"
     metrics: dict[str, str] = field(
         default_factory=lambda: {"accuracy": "higher", "macro_f1": "higher", "uar": "higher"}
     )
 
 
+_ALIGNMENT = Task(
+    "lyrics-alignment",
+    {"head": "", "train.epochs": 1, "feed": "live", "align.segment": True},
+    domain="singing",
+    annotations=("lyrics", "words"),
+    decision="ctc",
+    metrics={
+        "mean_error": "lower",
+        "median_error": "lower",
+        "within_300ms": "higher",
+        "peak_memory_gb": "lower",
+    },
+)
+_TRANSCRIPTION = replace(
+    _ALIGNMENT,
+    name="lyrics-transcription",
+    annotations=("lyrics",),
+    metrics={"wer": "lower", "cer": "lower", "peak_memory_gb": "lower"},
+)
 _LID = Task("lid", {"head": "linear", "layer_norm": True, "train.epochs": 30})
 _SLID = Task(
     "slid",
@@ -48,6 +69,8 @@ TASKS = {
         _LID,
         replace(_LID, name="lid-10min", track="10min", track_minutes=10),
         replace(_LID, name="lid-1h", track="1h", track_minutes=60),
+        _ALIGNMENT,
+        _TRANSCRIPTION,
         _SLID,
         replace(_SLID, name="ulid", adds_speech=True),
     )

@@ -18,6 +18,7 @@ from .corpora import open_corpus
 from .definitions import TASKS, Task
 from .files import digest
 from .index import AUDIO_KEY, index_audio
+from .lyrics.songs import annotation_keys
 from .manifest import FILE_COLUMNS
 from .splits import complete_splits, subset
 from .windows import Cuts, Windows, chunk, cover
@@ -87,6 +88,8 @@ class _Ledger:
 
 def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     ledger = _Ledger(cache_dir)
+    if TASKS[spec.task].annotations:
+        return _songs(spec, ledger)
     parts = [_main_corpus(spec, ledger)]
     languages = sorted(parts[0].filter(split="train")["language"].unique())
     if not 2 <= len(languages) <= MAX_CLASSES:
@@ -123,6 +126,40 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     }
     data = TaskData(Windows.clean(clips, cuts), languages, facts)
     return _augmented(data, spec.augmentation, cache_dir) if spec.augmentation.copies else data
+
+
+def _songs(spec: DataSpec, ledger: _Ledger) -> TaskData:
+    """A lyrics task trains nothing, so a corpus without splits is all test."""
+    corpus, needed = open_corpus(spec.data), TASKS[spec.task].annotations
+    songs = corpus.clips.with_columns(pl.col("split").fill_null("test"))
+    songs = ledger.keep(songs, pl.col("split") != "train", "train songs, as nothing is trained")
+    for name in needed:
+        is_given = pl.col(name).is_not_null() if name in songs.columns else pl.lit(False)
+        songs = ledger.keep(songs, is_given, f"songs without {name}")
+    if songs.is_empty():
+        raise UserError(
+            f"{spec.data} has no dev or test row with {' and '.join(needed)}. "
+            "Give each song such a column, holding a file's path."
+        )
+    songs = songs.with_columns(annotation=annotation_keys(songs, needed), _domain=pl.lit("singing"))
+    songs = index_audio(songs, ledger.cache_dir)
+    splits = {
+        split: _one_split_facts(songs.filter(split=split), set(), "annotation")
+        for split in ["train", *sorted(set(songs["split"]))]
+    }
+    songs = songs.drop("_domain", "vocals", strict=False)
+    splits["train"]["domain"] = "singing"
+    facts = {
+        "name": corpus.name,
+        "fingerprint": _hash_rows(songs.drop("origin", *FILE_COLUMNS, strict=False)),
+        "languages": sorted(set(songs["language"])),
+        "splits": splits,
+        "excluded": dict(+ledger.excluded) | corpus.excluded,
+        "notes": [],
+        "audit": {},
+    }
+    cuts = cover(songs.with_row_index("clip"), spec.eval_seconds)
+    return TaskData(Windows.clean(songs, cuts), facts["languages"], facts)
 
 
 def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskData:
@@ -256,19 +293,20 @@ def _cut(clips: pl.DataFrame, spec: DataSpec, ledger: _Ledger) -> Cuts:
 def _split_facts(clips: pl.DataFrame) -> dict[str, dict[str, Any]]:
     tables = {split: table for (split,), table in clips.partition_by("split", as_dict=True).items()}
     trained = set(tables["train"]["speaker"].drop_nulls())
-    facts = {}
-    for split in ["train", "dev", *sorted(tables.keys() - {"train", "dev"})]:
-        table = tables[split]
-        speakers = set(table["speaker"].drop_nulls())
-        facts[split] = {
-            "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language")),
-            "clips": len(table),
-            "minutes": round(table["seconds"].sum() / 60, 2),
-            "speakers": len(speakers),
-            "speakers_seen_in_train": len(speakers & trained),
-            "domain": table["_domain"].min(),
-        }
-    return facts
+    names = ["train", "dev", *sorted(tables.keys() - {"train", "dev"})]
+    return {split: _one_split_facts(tables[split], trained) for split in names}
+
+
+def _one_split_facts(table: pl.DataFrame, trained: set[str], *columns: str) -> dict[str, Any]:
+    speakers = set(table["speaker"].drop_nulls())
+    return {
+        "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language", *columns)),
+        "clips": len(table),
+        "minutes": round(table["seconds"].sum() / 60, 2),
+        "speakers": len(speakers),
+        "speakers_seen_in_train": len(speakers & trained),
+        "domain": table["_domain"].min(),
+    }
 
 
 def _hash_rows(table: pl.DataFrame) -> str:

@@ -1,5 +1,7 @@
 """Checkpoints with random weights, saved as their publishers save them."""
 
+import json
+
 import torch
 import transformers
 
@@ -12,6 +14,8 @@ TINY = {
     "num_conv_pos_embedding_groups": 2,
 }
 PRE_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+# As finetuning scripts save it: letters where the config expects <s>, and two added tokens.
+VOCABULARY = {"a": 0, "b": 1, "|": 2, "[UNK]": 3, "中": 4, "[PAD]": 5}
 
 
 def randomise(model, seed=0):
@@ -52,3 +56,16 @@ def save_tiny(folder, model_type="wav2vec2", **settings):
     else:
         sizes = TINY
     return save_checkpoint(folder, model_type, **sizes | settings)
+
+
+def save_recogniser(folder, model_type="wav2vec2", **settings):
+    settings = TINY | {"num_hidden_layers": 2, "vocab_size": 8, "pad_token_id": 5} | settings
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = randomise(transformers.AutoModelForCTC.from_config(config))
+        model.lm_head.weight.data.normal_(std=0.5)
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps(VOCABULARY))
+    return model

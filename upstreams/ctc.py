@@ -29,7 +29,9 @@ class CtcOutput(nn.Module):
         blank = config.pad_token_id
         if blank not in range(config.vocab_size):
             raise UserError(f"{folder / 'config.json'} names no blank. Correct its pad_token_id.")
-        columns = sorted({blank, *_spoken_columns(folder / VOCABULARY_FILE, config.vocab_size)})
+        spoken = _spoken_tokens(folder / VOCABULARY_FILE, config.vocab_size)
+        columns = sorted({blank, *spoken})
+        self.tokens, self.blank = [spoken.get(c, "") for c in columns], columns.index(blank)
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
         self._is_pllr = kind == "pllr"
         self.stream = Stream(len(columns), columns.index(blank) if self._is_pllr else None)
@@ -59,17 +61,17 @@ def pllr(logits: Tensor) -> Tensor:
     return (log_posteriors - log_complements).clamp(-PLLR_LIMIT, PLLR_LIMIT)
 
 
-def _spoken_columns(path: Path, num_columns: int) -> list[int]:
+def _spoken_tokens(path: Path, num_columns: int) -> dict[int, str]:
     """By name, since a config's `bos_token_id` is often a default that points at a letter."""
     try:
         vocabulary = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"Cannot read {path}: {error}. Save the tokenizer again.") from error
-    columns = [
-        column
+    columns = {
+        column: token
         for token, column in (vocabulary.items() if isinstance(vocabulary, dict) else ())
         if column in range(num_columns) and not _SPECIAL_TOKEN.fullmatch(token)
-    ]
+    }
     if not columns:
         raise UserError(
             f"{path} maps no tokens to the head's columns. If it holds several languages, "

@@ -10,7 +10,7 @@ import typer
 
 from ... import UserError, __version__
 from ..errors import RunError
-from . import cache, data, experiments, results, upstream
+from . import cache, data, experiments, lyrics, results, upstream
 
 app = typer.Typer(
     help="Which speech front-end is best at telling languages apart, and is the difference real?",
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (experiments, results):
+for commands in (experiments, results, lyrics):
     app.add_typer(commands.app)
 for group in (upstream, data, cache):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2], no_args_is_help=True)

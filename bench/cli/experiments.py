@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .lyrics import show_song_scores
 from .output import Json, Settings, percent, report, table
 from .results import show_rankings
 
@@ -94,8 +95,11 @@ def _exit_if_failed(outcome: dict[str, Any]) -> None:
 
 
 def _show_run(result: Any) -> None:
+    from ...leaderboard.record import scored_lyrics
     from ...tasks.progress import duration
 
+    if scored_lyrics(result):
+        return show_song_scores(result)
     config, training, splits = result["config"], result["training"], result["data"]["splits"]
     rows = []
     for split, metrics in result["metrics"].items():

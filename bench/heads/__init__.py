@@ -66,6 +66,10 @@ HEADS = {
 
 def head_of(config: Config) -> HeadKind:
     """The config's head, with its options checked."""
+    if config.scores_lyrics:
+        from ..alignment.identity import models_fingerprint
+
+        return HeadKind("recogniser", "", is_fitted=True, fingerprint=models_fingerprint(config))
     kind = HEADS.get(config.head) or _plugin(config.head)
     if config.head_options:
         from ...upstreams.contract import Stream

@@ -66,6 +66,9 @@ def carry_out(
         with _running(cells or peers):
             located = located or locate(first.card)
             _check_unchanged(first.card.name, located.fingerprint, first.upstream_fingerprint)
+            if first.config.scores_lyrics:
+                _score_lyrics(first, datas or {})
+                return errors
             upstream = Upstream(located, first.config.precision, str(device))
             say(_describe(upstream))
             for cell in cells if ranks.count() == 1 else ():
@@ -82,6 +85,17 @@ def carry_out(
                 feed = open_feed(upstream, [demands[cell] for cell in group], store_of[group[0]])
                 _finish(session, group, feed)
     return errors
+
+
+def _score_lyrics(cell: Cell, datas: dict[DataSpec, TaskData]) -> None:
+    from ..alignment.scoring import score_songs  # its libraries are slow to import
+
+    spec = cell.config.data_spec
+    data = datas.get(spec) or prepare(spec, cell.config.cache_dir)
+    _check_unchanged(cell.config.data, data.facts["fingerprint"], cell.data_fingerprint)
+    if not cell.is_done:
+        score_songs(cell, data)
+    cell.slot.record("done", reason=None)
 
 
 def _describe(upstream: Upstream) -> str:

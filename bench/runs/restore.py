@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError, upstreams
-from ...leaderboard.record import Result, read_result
+from ...leaderboard.record import Result, read_result, scored_lyrics
 from ...upstreams.fast.products import has_bf16
 from ...upstreams.upstream import Upstream
 from ..config import Config
@@ -31,6 +31,8 @@ class Restored(NamedTuple):
 def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
     """`overrides` may say where the run's files lie now, and which device and cache to use."""
     result = read_result(run_dir)
+    if scored_lyrics(result):
+        raise UserError(f"{run_dir} scored lyrics and trained nothing. Give a trained run.")
     test_sets = [f"test_sets.{name}" for name in result["config"]["test_sets"]]
     only(overrides, [*_LOCAL_KEYS, *_RELOCATABLE_KEYS, *test_sets])
     stored = {k: v for k, v in flatten(result["config"]).items() if k not in _LOCAL_KEYS}

@@ -53,15 +53,7 @@ def write_results(
         own = (clips["split"] == split).to_numpy()
         scores[split] = record.score_table(clips.filter(own), clip_scores[own], data.languages)
 
-    config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
-    with atomic(cell.run_dir / record.CONFIG_FILE) as scratch:
-        portable = {key: value for key, value in config.items() if key not in _LOCAL_KEYS}
-        scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
-    with atomic(cell.run_dir / record.WEIGHTS_FILE) as scratch:
-        save_file(learner.best_weights, scratch)
-        # safetensors writes for its owner alone; a run is read by whoever may read its config.
-        scratch.chmod((cell.run_dir / record.CONFIG_FILE).stat().st_mode)
-
+    config = write_config_and_weights(cell, learner.best_weights)
     upstream = feed.upstream.facts() | cell.description
     upstream |= {"variant": variant(cell, feed.upstream), "candidates": cell.candidates_fingerprint}
     task, progress = TASKS[cell.config.task], learner.progress
@@ -85,7 +77,7 @@ def write_results(
             "scoring_seconds": round(scoring_seconds, 3),
             "upstream_audio_seconds": round(upstream_audio_seconds, 3),
         },
-        "environment": {"versions": _versions(), "hardware": hardware(feed.upstream.device)},
+        "environment": {"versions": versions(), "hardware": hardware(feed.upstream.device)},
     }
     record.write_run(cell.run_dir, result, scores)
 
@@ -108,8 +100,21 @@ def _training_facts(
     }
 
 
+def write_config_and_weights(cell: Cell, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Returns the config as a result records it."""
+    config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
+    with atomic(cell.run_dir / record.CONFIG_FILE) as scratch:
+        portable = {key: value for key, value in config.items() if key not in _LOCAL_KEYS}
+        scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
+    with atomic(cell.run_dir / record.WEIGHTS_FILE) as scratch:
+        save_file(weights, scratch)
+        # safetensors writes for its owner alone; a run is read by whoever may read its config.
+        scratch.chmod((cell.run_dir / record.CONFIG_FILE).stat().st_mode)
+    return config
+
+
 @cache
-def _versions() -> dict[str, Any]:
+def versions() -> dict[str, Any]:
     own = {"lidbench": __version__, "python": platform.python_version()}
     return own | {name: version(name) for name in _LIBRARIES}
 

@@ -106,6 +106,8 @@ class _Estimate:
             need, config = need_of(demand), cell.config
             feed = need.kind if need and need in stored else "live"
             self.feeds[cell] = feed
+            if config.scores_lyrics:
+                live_passes[cell] = float(demand.data.windows.num_samples.sum())
             if cell.head.is_fitted:
                 continue  # its cost cannot be had without fitting it
             key = (

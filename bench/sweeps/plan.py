@@ -80,11 +80,12 @@ class Plan:
         return {Stage([cell]).pin for cell in self.cells}
 
     def stages(self) -> list[Stage]:
-        """Finetuning changes the upstream, so each such cell loads its own."""
+        """Finetuning changes the upstream, and lyrics tasks measure memory: each loads its own."""
         groups = defaultdict(list)
         for cell in (cell for cell in self.cells if not cell.is_done):
             shared = cell.upstream_fingerprint, cell.config.precision
-            groups[shared if cell.config.frozen else cell].append(cell)
+            is_alone = not cell.config.frozen or cell.config.scores_lyrics
+            groups[cell if is_alone else shared].append(cell)
         return [Stage(cells) for cells in groups.values()]
 
 

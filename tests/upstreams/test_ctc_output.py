@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from helpers import demo_waves, fetch_or_skip
-from tiny_models import PRE_NORM, TINY, randomise, save_tiny
+from tiny_models import PRE_NORM, VOCABULARY, save_recogniser, save_tiny
 from torch.testing import assert_close
 
 from lidbench import UserError
@@ -16,22 +16,7 @@ from lidbench.upstreams.contract import Stream
 from lidbench.upstreams.ctc import PLLR_LIMIT, pllr
 from lidbench.upstreams.fast.encoder import PackedEncoder
 
-# As finetuning scripts save it: letters where the config expects <s>, and two added tokens.
-VOCABULARY = {"a": 0, "b": 1, "|": 2, "[UNK]": 3, "中": 4, "[PAD]": 5}
 KEPT = [0, 1, 2, 4, 5]
-
-
-def save_recogniser(folder, model_type="wav2vec2", **settings):
-    settings = TINY | {"num_hidden_layers": 2, "vocab_size": 8, "pad_token_id": 5} | settings
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = randomise(transformers.AutoModelForCTC.from_config(config))
-        model.lm_head.weight.data.normal_(std=0.5)
-    model.save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(folder)
-    (folder / "vocab.json").write_text(json.dumps(VOCABULARY))
-    return model
 
 
 def card(folder, output):

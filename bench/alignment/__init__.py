@@ -1,0 +1,1 @@
+"""Lyrics alignment and transcription with a CTC recogniser."""

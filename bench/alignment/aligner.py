@@ -1,0 +1,118 @@
+"""One song from audio and lyrics to timed words, or to a transcript."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ... import UserError, upstreams
+from ...tasks.lyrics.text import Word
+from ..config import Align
+from .acoustic import AcousticModel, Checkpoint, Clip, windows
+from .activity import Span, levels_db, regions
+from .anchors import order_gain, place_words
+from .evidence import gather_evidence
+from .formats import TimedWord
+from .separation import Separator
+from .spelling import ANY_LETTER, spell
+
+LEAST_ORDER_GAIN = 0.14
+
+
+class Alignment(NamedTuple):
+    words: list[TimedWord]
+    segments: list[Span]
+    order_gain: float | None
+    skipped_lines: list[int]
+    unspelled: list[str]
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the lyrics belong to the song; None if that cannot be told."""
+        return None if self.order_gain is None else self.order_gain >= LEAST_ORDER_GAIN
+
+
+class Aligner:
+    def __init__(
+        self, options: Align, upstream: str, precision: str, device: torch.device, trust: bool
+    ) -> None:
+        """With `options.run`, `upstream` is empty or says where that run's upstream lies now."""
+        self._is_segmented = options.segment is not False
+        self._separator = Separator(options.separate, device) if options.separate else None
+        if options.run:
+            from ..ctc.recogniser import open_recogniser
+
+            overrides = {"device": str(device)} | ({"upstream": upstream} if upstream else {})
+            self.recogniser = open_recogniser(Path(options.run), trust, overrides)
+        else:
+            self.recogniser = Checkpoint(upstreams.resolve(upstream), precision, device)
+        self.model = AcousticModel(self.recogniser)
+
+    def align(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> Alignment:
+        """Times are seconds from the start of the clip."""
+        with self._voice(clip) as voice:
+            return self._align(voice, lyrics, language, clip.path)
+
+    def transcribe(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> str:
+        """The lyrics only say where to cut, and without segmentation they are not used."""
+        with self._voice(clip) as voice:
+            if self._is_segmented:
+                spans = self._align(voice, lyrics, language, clip.path).segments
+            else:
+                spans = regions(np.concatenate([levels_db(w.wave[w.own]) for w in windows(voice)]))
+            return " ".join(filter(None, (self.model.transcribe(voice.part(*s)) for s in spans)))
+
+    @contextmanager
+    def _voice(self, clip: Clip) -> Iterator[Clip]:
+        if self._separator is None:
+            yield clip
+        else:
+            with self._separator.vocals(clip.path) as stem:
+                yield clip._replace(path=stem)
+
+    def _align(
+        self, voice: Clip, lyrics: Sequence[Word], language: str | None, song: Path
+    ) -> Alignment:
+        spellings = spell([word.text for word in lyrics], self.model.alphabet, language)
+        unspelled = [w.text for w, own in zip(lyrics, spellings, strict=True) if own == ANY_LETTER]
+        if 2 * len(unspelled) > len(lyrics):
+            raise UserError(
+                f"The recogniser has no letters for most words of {song.name}, such as "
+                f"'{unspelled[0]}'. Use one that writes their script, or Latin letters."
+            )
+        lines = [word.line for word in lyrics]
+        evidence = gather_evidence(self.model, voice, spellings)
+        placed = place_words(spellings, lines, evidence, self._is_segmented)
+        if placed is None:
+            raise UserError(
+                f"{len(lyrics):,} words cannot be sung in the {voice.seconds:.1f} s of {song}. "
+                "Give this recording's own lyrics."
+            )
+        starts, ends = (
+            np.minimum(frames / evidence.frames_per_second, voice.seconds).round(3).tolist()
+            for frames in (placed.starts, placed.ends)
+        )
+        words: list[TimedWord] = []
+        skipped_lines = []
+        for line, members in groupby(range(len(lyrics)), lines.__getitem__):
+            own = list(members)
+            skipped_lines += [line] if placed.skipped[own].all() else []
+            words += [
+                TimedWord(
+                    word=lyrics[i].text,
+                    start=starts[i],
+                    end=ends[i],
+                    line=line,
+                    line_start=starts[own[0]],
+                    line_end=ends[own[-1]],
+                    anchored=bool(placed.anchored[i]),
+                )
+                for i in own
+            ]
+        segments = [(starts[a.word], ends[b.word - 1]) for a, b in pairwise(placed.cuts)]
+        gain = order_gain(spellings, lines, evidence, placed)
+        return Alignment(words, segments, gain, skipped_lines, unspelled)

@@ -1,0 +1,82 @@
+"""Vocals from a mixture with Demucs, half a minute at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+import soxr
+import torch
+
+from ... import UserError
+from ...tasks.audio import SAMPLE_RATE
+from ...tasks.progress import say
+
+_PIECE_SECONDS, _CONTEXT_SECONDS = 30, 2
+
+
+class Separator:
+    def __init__(self, name: str, device: torch.device) -> None:
+        """`name` is one of Demucs' published models, or a `.th` or `.yaml` file of its format."""
+        try:
+            from demucs.pretrained import get_model
+        except ImportError as error:
+            raise UserError(
+                'Separating vocals needs Demucs. Run: pip install "lidbench[separation]"'
+            ) from error
+        path = Path(name)
+        local = path.stem.rsplit("-", 1)[0] if path.suffix == ".th" else path.stem
+        try:
+            self._model: Any = get_model(local, path.parent) if path.is_file() else get_model(name)
+        except Exception as error:  # Demucs lets through those of urllib, pickle and torch
+            raise UserError(
+                f"Cannot load the Demucs model '{name}' ({error}). "
+                "Check the name and the connection, or give the path of its .th or .yaml file."
+            ) from error
+        if "vocals" not in self._model.sources:
+            raise UserError(f"The Demucs model '{name}' gives no vocals. Use htdemucs.")
+        self._device = device
+
+    @contextmanager
+    def vocals(self, path: Path) -> Iterator[Path]:
+        """A temporary 16 kHz mono file on the same clock as `path`."""
+        say(f"Separating the vocals of {path.name}.")
+        resampler = soxr.ResampleStream(self._model.samplerate, SAMPLE_RATE, 1)
+        with TemporaryDirectory() as folder:
+            stem = Path(folder, "vocals.wav")
+            with soundfile.SoundFile(stem, "w", SAMPLE_RATE, 1, "FLOAT") as file:
+                for mixture, kept in self._pieces(path):
+                    file.write(resampler.resample_chunk(self._separate(mixture)[kept]))
+                file.write(resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+            yield stem
+
+    def _separate(self, mixture: np.ndarray) -> np.ndarray:
+        from demucs.apply import apply_model
+
+        mono = mixture.mean(axis=0)
+        scale = mono.std() + 1e-8
+        batch = torch.from_numpy((mixture - mono.mean()) / scale)[None]
+        with torch.no_grad():  # no random shifts, so that a run can be repeated
+            sources = apply_model(self._model, batch, shifts=0, device=self._device)[0]
+        return sources[self._model.sources.index("vocals")].mean(dim=0).cpu().numpy() * scale
+
+    def _pieces(self, path: Path) -> Iterator[tuple[np.ndarray, slice]]:
+        """The mixture in the model's own rate and channels, and the part that is not context."""
+        rate, channels = self._model.samplerate, self._model.audio_channels
+        piece, context = _PIECE_SECONDS * rate, _CONTEXT_SECONDS * rate
+        resampler = av.AudioResampler("fltp", "stereo" if channels == 2 else "mono", rate, rate)
+        held, lead = np.zeros((channels, 0), np.float32), 0
+        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}) as container:
+            for frame in container.decode(audio=0):
+                frame.pts = None
+                for second in resampler.resample(frame):
+                    held = np.hstack([held, second.to_ndarray()])
+                    if held.shape[1] >= lead + piece + context:
+                        yield held, slice(lead, lead + piece)
+                        held, lead = held[:, lead + piece - context :], context
+        rest = [second.to_ndarray() for second in resampler.resample(None)]
+        yield np.hstack([held, *rest]), slice(lead, None)

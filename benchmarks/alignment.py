@@ -1,0 +1,78 @@
+"""The figures of docs/alignment.md.
+
+python benchmarks/alignment.py MANIFEST                 accuracy by split and language
+python benchmarks/alignment.py MANIFEST --minutes 60    speed and memory on songs joined end to end
+"""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import polars as pl
+import psutil
+import soundfile
+import torch
+
+from lidbench.bench.alignment.acoustic import Clip
+from lidbench.bench.alignment.aligner import Aligner
+from lidbench.bench.alignment.api import DEFAULT_UPSTREAM
+from lidbench.bench.alignment.memory import watched_memory
+from lidbench.bench.alignment.scoring import score_alignment
+from lidbench.bench.config import Align
+from lidbench.tasks import audio
+from lidbench.tasks.files import home, read_text
+from lidbench.tasks.index import index_audio
+from lidbench.tasks.lyrics.metrics import onset_scores
+from lidbench.tasks.lyrics.songs import read_onsets
+from lidbench.tasks.lyrics.text import parse_lyrics, read_lyrics
+from lidbench.tasks.manifest import read_manifest
+
+
+def accuracy(aligner: Aligner, songs: pl.DataFrame) -> None:
+    scores = pl.DataFrame([score_alignment(aligner, song) for song in songs.iter_rows(named=True)])
+    scores = scores.with_columns(english=songs["language"] == "eng", test=songs["split"] == "test")
+    means = pl.col("mean_error", "median_error", "within_300ms", "fits").mean().round(3)
+    for keys in (["english", "test"], ["english"]):
+        print(scores.group_by(keys).agg(pl.len(), means).sort(keys))
+
+
+def long_recording(aligner: Aligner, songs: list[dict[str, Any]], minutes: float) -> None:
+    with TemporaryDirectory() as folder:
+        path, texts, reference = Path(folder, "long.flac"), [], []
+        with soundfile.SoundFile(path, "w", audio.SAMPLE_RATE, 1) as file:
+            for song in itertools.cycle(songs):
+                if (seconds := file.frames / audio.SAMPLE_RATE) >= 60 * minutes:
+                    break
+                onsets = read_onsets(Path(song["words"]), read_lyrics(Path(song["lyrics"])))
+                reference += [seconds + onset for onset in onsets.seconds]
+                texts.append(read_text(Path(song["lyrics"])))
+                file.write(audio.read(song["path"]).clip(-1, 1))
+            clip = Clip(path, 0, file.frames)
+        loaded_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
+        with watched_memory() as peak_bytes:
+            words = aligner.align(clip, parse_lyrics("\n".join(texts)), None).words
+        speed = clip.seconds / (time.perf_counter() - started)
+    print(f"{clip.seconds / 60:.1f} min, {len(words):,} words: {speed:.1f} times real time")
+    print(f"{(peak_bytes() - loaded_bytes) / 1e6:.0f} MB beyond the loaded model")
+    print(onset_scores(reference, [word["start"] for word in words]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--minutes", type=float)
+    parser.add_argument("--upstream", default=DEFAULT_UPSTREAM)
+    options = parser.parse_args()
+    songs = index_audio(read_manifest(options.manifest).clips, home())
+    aligner = Aligner(Align(), options.upstream, "auto", torch.device("cpu"), trust=False)
+    if options.minutes:
+        long_recording(aligner, songs.to_dicts(), options.minutes)
+    else:
+        accuracy(aligner, songs)
+
+
+if __name__ == "__main__":
+    main()

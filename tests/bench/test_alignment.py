@@ -1,0 +1,202 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from helpers import SHARED_CORPORA, fetch_or_skip, needs_shared, tone, write_audio, write_rows
+from praatio import textgrid
+from tiny_models import save_recogniser
+
+from lidbench import UserError
+from lidbench.bench import align, fuse, predict, run, sweep
+from lidbench.bench.alignment import separation
+from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
+from lidbench.bench.cli import main
+from lidbench.leaderboard.site import build_site
+from lidbench.tasks import audio
+from lidbench.tasks.lyrics.text import read_lyrics
+from lidbench.tasks.manifest import read_manifest
+
+LYRICS = '[Verse]\n"Abba" =ba, 中\n\nbab 7 aa\n'
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recogniser")
+    save_recogniser(folder)
+    return f"hf:{folder}"
+
+
+@pytest.fixture
+def song(tmp_path):
+    (tmp_path / "song.txt").write_text(LYRICS, "utf-8")
+    return write_audio(tmp_path / "song.wav", tone(300, 12)), tmp_path / "song.txt"
+
+
+@pytest.fixture
+def songs(tmp_path, song):
+    timings = [{"word": w.text, "start": n} for n, w in enumerate(read_lyrics(song[1]))]
+    write_rows(tmp_path / "words.csv", timings)
+    rows = [
+        {"path": write_audio(tmp_path / f"{n}.wav", tone(300, 6, seed=n)), "language": "eng"}
+        | {"lyrics": "song.txt", "words": "words.csv" if n else ""}
+        for n in range(4)
+    ]
+    return write_rows(tmp_path / "songs.csv", rows)
+
+
+def test_every_format_holds_the_same_times(tiny, song, capsys):
+    outputs = [f"--out=out/a.{suffix}" for suffix in ("json", "csv", "lrc", "TextGrid")]
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["align", *map(str, song), f"upstream={tiny}", *outputs, "--segments=o/m.csv", "--json"]
+        )
+    words = json.loads(capsys.readouterr().out)
+    assert [w["word"] for w in words] == ['"Abba"', "=ba,", "中", "bab", "7", "aa"]
+    assert json.loads(Path("out/a.json").read_bytes()) == words
+    times = [(w["start"], w["end"]) for w in words]
+    assert (np.diff([0, *np.ravel(times), 12]) >= 0).all()
+    table = pl.read_csv("out/a.csv")
+    assert table.select("start", "end").rows() == times
+    assert table["word"][1] == "'=ba,"
+    grid = textgrid.openTextgrid("out/a.TextGrid", False, reportingMode="error")
+    assert [tuple(e) for e in grid.getTier("words").entries] == [
+        (w["start"], w["end"], w["word"]) for w in words
+    ]
+    second_line = Path("out/a.lrc").read_text("utf-8").splitlines()[1]
+    assert second_line.startswith(f"[00:{times[3][0]:05.2f}]<00:{times[3][0]:05.2f}>bab ")
+    assert [w.text for w in read_lyrics(Path("out/a.lrc"))] == [w["word"] for w in words]
+    clips = read_manifest(Path("o/m.csv")).clips
+    assert clips.select("start", "end", "text").row(1) == (times[3][0], times[5][1], "bab 7 aa")
+    assert Path(clips["path"][0]).samefile(song[0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"out": "a.srt"}, "names no format"),
+        ({"out": "a.csv", "segments": "a.csv"}, "named twice"),
+        ({"upstream": "fbank"}, "no CTC checkpoint"),
+        ({"language": "not one"}, "Unknown language"),
+        ({"langauge": "fr"}, "Did you mean: language"),
+    ],
+)
+def test_mistakes_are_named(song, keys, cause):
+    with pytest.raises(UserError, match=cause):
+        align(*song, **keys)
+
+
+@pytest.mark.parametrize(("seconds", "gain"), [(0.001, 1), (0.2, 1), (3, 0)])
+def test_a_short_or_silent_recording_is_no_crash(tiny, song, seconds, gain):
+    write_audio(song[0], gain * tone(300, seconds))
+    if seconds < 1:
+        with pytest.raises(UserError, match="cannot be sung"):
+            align(*song, upstream=tiny)
+    else:
+        assert len(align(*song, upstream=tiny)) == 6
+
+
+def test_windows_keep_the_clock_of_a_recogniser_that_loses_frames(tmp_path):
+    class Loudness:
+        tokens, blank = ("<blank>", "A", "[eng]", " "), 0
+
+        def __call__(self, waves):
+            loud = waves[0].unfold(0, 2000, 640)[:, 0] > 0.5
+            return [torch.nn.functional.one_hot(loud.long(), 4).log()]
+
+    wave = np.zeros(round(30.02 * 16_000))
+    wave[16_000 * 25 : 16_000 * 26] = 0.9
+    model, clip = AcousticModel(Loudness()), Clip(write_audio(tmp_path / "a.wav", wave), 0, 480_320)
+    posteriors = np.concatenate([model.posteriors(window) for window in windows(clip)])
+    assert (model.frames_per_second, model.alphabet, len(posteriors)) == (25, {"a"}, 750)
+    assert np.flatnonzero(posteriors[:, 1]).tolist() == list(range(625, 650))
+    assert model.transcribe(clip) == "a"
+
+
+@needs_shared
+def test_real_speech_is_aligned_and_other_words_are_refused(tmp_path):
+    fetch_or_skip("wav2vec2-base-960h-logits")
+    with (SHARED_CORPORA / "speech" / "manifest.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["language"] == "eng"]
+    rows = [row for row in rows if 6 <= len(row["text"].split()) <= 9]
+    waves = [
+        np.pad(audio.read(SHARED_CORPORA / "speech" / row["path"]), (8000, 0)) for row in rows[:5]
+    ]
+    speech = write_audio(tmp_path / "speech.wav", np.concatenate(waves))
+    for name, own in (("own.txt", rows[:5]), ("other.txt", rows[5:10])):
+        Path(name).write_text("\n".join(row["text"] for row in own), "utf-8")
+    edges = np.cumsum([0, *map(len, waves)]) / 16_000
+    for word in align(speech, "own.txt"):
+        assert edges[word["line"] - 1] + 0.4 < word["start"] < edges[word["line"]]
+    with pytest.raises(UserError, match="does not seem to be what is sung"):
+        align(speech, "other.txt")
+
+
+def test_both_tasks_reach_the_leaderboard(tiny, songs):
+    keys = {"data": songs, "upstream": tiny}
+    results = [
+        run(task=f"lyrics-{task}", align={"segment": segment}, **keys)
+        for task in ("alignment", "transcription")
+        for segment in (True, False)
+    ]
+    first = results[0]
+    assert first["data"]["excluded"] == {"songs without words": 1}
+    assert [result["metrics"]["test"]["n"] for result in results] == [3, 3, 4, 4]
+    starts = [[w["start"] for w in align(f"{n}.wav", "song.txt", upstream=tiny)] for n in (1, 2, 3)]
+    errors = np.abs(np.array(starts) - np.arange(6))
+    assert first["metrics"]["test"]["mean_error"] == pytest.approx(errors.mean())
+    assert run(Path(first["run_dir"], "config.yaml"))["created"] == first["created"]
+
+    site = build_site([Path("runs")], Path("site"))
+    assert (site.skipped, len(site.rows)) == ([], 4)
+    assert "align.segment=false" in site.page.read_text("utf-8")
+    assert "DE2, segmented" in Path("site/published.html").read_text("utf-8")
+    with pytest.raises(UserError, match="trained nothing"):
+        predict(first["run_dir"], ["1.wav"])
+    with pytest.raises(UserError):
+        fuse(first["run_dir"])
+
+    Path("words.csv").write_text(Path("words.csv").read_text("utf-8").replace("5", "5.5"), "utf-8")
+    assert run(task="lyrics-alignment", **keys)["id"] != first["id"]
+
+
+def test_a_sweep_leaves_out_what_means_nothing(tiny, songs):
+    keys = {"task": "lyrics-alignment", "data": songs, "upstream": [tiny, "fbank"], "seed": [1, 2]}
+    assert sweep(dry_run=True, **keys)["estimated_seconds"] > 0
+    outcome = sweep(**keys)
+    assert (len(outcome["runs"]), len(outcome["left_out"]), outcome["failed"]) == (1, 3, [])
+    with pytest.raises(UserError, match="takes no align"):
+        run(data=songs, upstream="fbank", align={"segment": False})
+
+
+@pytest.fixture
+def demucs_file(tmp_path):
+    from demucs.demucs import Demucs
+
+    options = {"sources": ["other", "vocals"], "channels": 4, "depth": 2, "segment": 4}
+    with torch.random.fork_rng():
+        state = Demucs(**options).state_dict()
+    torch.save({"klass": Demucs, "args": (), "kwargs": options, "state": state}, "small.th")
+    return str(tmp_path / "small.th")
+
+
+def test_separation_runs_a_demucs_model(tiny, song, demucs_file):
+    write_audio(song[0], tone(300, 3))
+    assert align(*song, upstream=tiny, separate=demucs_file) != align(*song, upstream=tiny)
+    Path(demucs_file).write_text("no model")
+    with pytest.raises(UserError, match="Cannot load the Demucs model"):
+        align(*song, upstream=tiny, separate=demucs_file)
+
+
+def test_separated_pieces_join_without_a_seam_or_shift(monkeypatch, demucs_file, tmp_path):
+    monkeypatch.setattr(separation, "_PIECE_SECONDS", 3)
+    monkeypatch.setattr(separation.Separator, "_separate", lambda _, mixture: mixture.mean(axis=0))
+    time = np.arange(11 * 48_000) / 48_000
+    chirp = 0.5 * np.sin(2 * np.pi * (100 + 40 * time) * time)
+    path = write_audio(tmp_path / "stereo.flac", np.stack([chirp, chirp / 2], axis=1), 48_000)
+    with separation.Separator(demucs_file, torch.device("cpu")).vocals(path) as stem:
+        joined = audio.read(stem)
+    assert joined[100:-100] == pytest.approx(audio.read(path)[100:-100], abs=2e-3)
