@@ -1,7 +1,7 @@
 """Decode with the lyrics as the only language, trust long runs, and force what lies between."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +47,11 @@ def place_words(
     found = np.isin(chain.pauses[:-1] + 1, decoded)
     skipped = ~np.isin(lines, np.array(lines)[found]) & found.any()
     if not segmented:
-        return Placed(*bounds, anchored, skipped, [Cut(0, 0), end])
+        return Placed(bounds[0], bounds[1], anchored, skipped, [Cut(0, 0), end])
 
     # A line that is not sung would push its neighbours aside, so it gets only the time they leave.
     sung = np.flatnonzero(~skipped)
-    spellings, lines = [spellings[i] for i in sung], [lines[i] for i in sung]
+    spellings, lines = list(compress(spellings, ~skipped)), list(compress(lines, ~skipped))
     needed = np.cumsum([0, *map(fewest_frames, spellings)])
     cuts = _cuts(anchored[sung], bounds[0, sung], needed, Cut(len(sung), end.frame))
     forced = _force(build_chain(spellings, lines, evidence), evidence.scores, cuts)

@@ -21,7 +21,9 @@ _YEARS = range(1100, 2000)
 
 def spell(words: Sequence[str], alphabet: set[str], language: str | None) -> list[str]:
     """Each word in letters of `alphabet`. Numbers are English if no language is given."""
-    tag = langcodes.Language.get(language) if langcodes.tag_is_valid(language or "") else None
+    tag = (
+        langcodes.Language.get(language) if language and langcodes.tag_is_valid(language) else None
+    )
     short = (tag and tag.language) or "en"
     long = tag.to_alpha3() if tag and tag.language else None
 

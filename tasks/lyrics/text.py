@@ -25,7 +25,7 @@ _HEADING = re.compile(
 _REPEAT = re.compile(rf"(?:[(\[]{_TIMES}[)\]]|(?<!\S){_TIMES})$", re.IGNORECASE)
 _MARKUP = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<[\d:.]+>|</?[a-z]{1,6}>")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
-_INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
+_INVISIBLE = re.compile(r"[\u00ad\u200b\u2060\ufeff]|\x1b\[[\d;]*m")
 # Chinese and Japanese have no spaces, so each character is timed; small kana join the one before.
 _UNSPACED = "\u3041-\u30fa\u3400-\u9fff"
 _WORD = re.compile(

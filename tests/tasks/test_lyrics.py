@@ -22,7 +22,7 @@ def lines(text):
         ("[ar:Me]\n[00:01.50]<00:01.50>one <00:02.00>two", ["one two"]),
         ("go (oh) - go ♪ ... & 99", ["go (oh) go & 99"]),
         ("go on (x2)\nstop [2x]\nmax2", ["go on", "go on", "stop", "stop", "max2"]),
-        ("<i>don&#39;t</i><br>st\u00adop\u00a0me\u0301", ["don't", "stop mé"]),
+        ("\x1b[32m<i>don&#39;t</i><br>st\u00adop\u00a0me\u0301", ["don't", "stop mé"]),
         ("「今日」はshow、きょう", ["「今 日」 は show、 きょ う"]),
     ],
 )
