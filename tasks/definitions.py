@@ -31,7 +31,6 @@ _ALIGNMENT = Task(
     {"head": "", "train.epochs": 1, "feed": "live", "align.segment": True},
     domain="singing",
     annotations=("lyrics", "words"),
-    decision="ctc",
     metrics={
         "mean_error": "lower",
         "median_error": "lower",

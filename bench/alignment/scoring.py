@@ -48,7 +48,7 @@ def score_songs(cell: Cell, data: TaskData) -> None:
         "run_dir": str(cell.run_dir),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "config": write_config_and_weights(cell, {}),
-        "task": {"name": task.name, "decision": task.decision, "metrics": task.metrics},
+        "task": {"name": task.name, "decision": "ctc", "metrics": task.metrics},
         "upstream": cast(record.UpstreamFacts, {**upstream, **cell.description}),
         "data": cast(record.DataFacts, data.facts),
         "training": {
