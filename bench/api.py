@@ -60,7 +60,7 @@ def sweep(
     """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
 
     Gives `runs` (their results), `failed`, `pending` (still on Slurm), `left_out`,
-    `rankings` and `leaderboard` (the page's path).
+    `rankings`, `ml_superb` (its figures and scores) and `leaderboard` (the page's path).
     """
     if dry_run and fetch_only:
         raise UserError("Choose either --dry-run or --fetch-only.")
@@ -88,7 +88,10 @@ def sweep(
     site, fused = close(plan)
     outcome = _outcome(plan, grid)
     outcome["runs"] += fused
-    return outcome | ({"leaderboard": str(site.page), "rankings": site.rows} if site else {})
+    if site:
+        outcome |= {"leaderboard": str(site.page), "rankings": site.rows}
+        outcome |= {"ml_superb": site.ml_superb}
+    return outcome
 
 
 def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
@@ -99,5 +102,6 @@ def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
         "pending": [status for status in statuses if status["state"] in ("pending", "running")],
         "left_out": grid.left_out,
         "rankings": [],
+        "ml_superb": [],
         "leaderboard": None,
     }

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..tasks.augmentation import AugmentationSpec
+from ..tasks.definitions import TASKS
 from ..tasks.protocol import DataSpec
+from ..tasks.transcripts import Target
 
 # Defaults of 0 and "" stand for "the task's or the head's own", which `resolve` fills in.
 
@@ -25,6 +27,10 @@ class Train:
     sampler: str = "shuffle"
     language_exponent: float | None = None
     source_exponent: float | None = None
+    batches_per_epoch: int | None = None
+    weight_decay: float | None = None
+    clip_norm: float | None = None
+    average: int | None = None
 
 
 @dataclass
@@ -77,6 +83,7 @@ class Config:
     task: str = "lid"
     data: str = ""
     speech: str | None = None
+    mono: str | None = None
     test_sets: dict[str, str] = field(default_factory=dict)
     upstream: str = ""
     layers: str = "weighted"
@@ -116,6 +123,11 @@ class Config:
         return Path(self.cache.dir)
 
     @property
+    def target(self) -> Target | None:
+        task = TASKS[self.task]
+        return Target(task.writes_tag, task.writes_text, self.mono) if self.head == "ctc" else None
+
+    @property
     def data_spec(self) -> DataSpec:
         options = {key: value for key, value in vars(self.augmentation).items() if value}
         options.pop("specaugment", None)  # it acts on features, in the system
@@ -128,6 +140,7 @@ class Config:
             self.train.hours,
             **vars(self.window),
             augmentation=AugmentationSpec(self.augment, **options),
+            target=self.target,
         )
 
     @property
@@ -135,4 +148,5 @@ class Config:
         """Cells with equal keys see the same batches, so they can share one pass."""
         train = self.train
         sampling = train.sampler, train.language_exponent, train.source_exponent
-        return self.data_spec, self.seed, train.batch_size, train.accumulate, sampling
+        sizes = train.batch_size, train.accumulate, train.batches_per_epoch
+        return self.data_spec, self.seed, sizes, sampling

@@ -14,10 +14,11 @@ from ..tasks import audio
 from ..tasks.index import index_audio
 from ..tasks.manifest import COLUMNS
 from ..tasks.progress import progress
+from ..tasks.protocol import MAX_WINDOW_SECONDS
 from ..tasks.windows import Windows
+from .ctc.transcription import transcribe
 from .features.feeds import LiveFeed
 from .fusion.model import Fuser
-from .resolution import MAX_WINDOW_SECONDS
 from .runs.restore import Restored, restore
 from .settings import Settings, flatten
 from .training.scoring import score
@@ -41,6 +42,7 @@ def predict(
     """`path`, `language` and `probabilities` for each file, and for each audio file in a folder.
 
     With `timeline_seconds`, each also gets a `timeline` of stretches at most that long.
+    A run that writes text adds `text`.
     """
     if timeline_seconds is not None and not 0.1 <= timeline_seconds <= MAX_WINDOW_SECONDS:
         raise UserError(f"Give the timeline a step of 0.1 to {MAX_WINDOW_SECONDS} seconds.")
@@ -54,7 +56,11 @@ def predict(
     if "fusion" in result:
         heard = _hear_fused(run_dir, result["fusion"]["members"], overrides, hear)
     else:
-        heard = hear(run_dir, overrides)
+        restored = restore(run_dir, overrides, trust)
+        if target := restored.config.target:
+            clips = index_files(paths, restored.config.cache_dir)
+            return transcribe(restored, target, clips, timeline_seconds)
+        heard = _hear(restored, paths, timeline_seconds)
     verdicts = (_verdict(scores, heard.languages) for scores in heard.scores)
     predictions: list[dict[str, Any]] = [{"path": str(path), **next(verdicts)} for path in paths]
     for (clip, start, end), verdict in zip(heard.steps, verdicts, strict=True):
@@ -133,7 +139,7 @@ def _score(restored: Restored, windows: Windows) -> np.ndarray:
     system = restored.learner.system
     feed = LiveFeed(windows, system.indices, restored.upstream)
     with progress("Predicting", len(windows)) as advance:
-        return score(feed, [system], np.arange(len(windows)), advance)[0].log_probabilities
+        return score(feed, [system], np.arange(len(windows)), advance)[0].outputs
 
 
 def _verdict(log_probabilities: np.ndarray, languages: list[str]) -> dict[str, Any]:

@@ -15,9 +15,11 @@ from .. import UserError, upstreams
 from ..tasks.augmentation import FOLDS
 from ..tasks.definitions import TASKS
 from ..tasks.files import home
+from ..tasks.protocol import MAX_WINDOW_SECONDS
+from ..tasks.transcripts import MONO_RUNS
 from ..upstreams.registry import anchored
 from ..upstreams.sources import is_plugin
-from .config import Augmentation, Config
+from .config import Augmentation, Config, Window
 from .heads import HEADS, HeadKind
 from .settings import Settings, flatten
 
@@ -32,7 +34,7 @@ _CHOICES = {
     "precision": ["auto", "fp32", "bf16"],
     "feed": ["auto", "pooled", "frames", "live"],
     "launcher": ["local", "slurm"],
-    "train.sampler": ["shuffle", "upsample"],
+    "train.sampler": ["shuffle", "upsample", "sorted"],
     "wandb.mode": ["disabled", "offline", "online"],
 }
 _PATTERNS = {
@@ -40,7 +42,6 @@ _PATTERNS = {
     "tuning": (r"frozen|full|lora|top-[1-9]\d*", ["frozen", "full", "lora", "top-N such as top-4"]),
     "device": (r"auto|cpu|cuda(:\d+)?", ["auto", "cpu", "cuda", "cuda:0"]),
 }
-MAX_WINDOW_SECONDS = 300
 _POSITIVE = (1e-12, math.inf)
 _RANGES = {
     **dict.fromkeys(["train.lr", "train.upstream_lr", "train.minutes", "train.hours"], _POSITIVE),
@@ -51,6 +52,9 @@ _RANGES = {
     **dict.fromkeys(["train.language_exponent", "train.source_exponent"], (0, 1)),
     **dict.fromkeys(["window.train_seconds", "window.eval_seconds"], (0.1, MAX_WINDOW_SECONDS)),
     **dict.fromkeys(["seed", "augmentation.seed"], (0, 2**32 - 1)),
+    **dict.fromkeys(["train.batches_per_epoch", "train.average"], (1, math.inf)),
+    "train.weight_decay": (0, math.inf),
+    "train.clip_norm": _POSITIVE,
     "pca": (1, math.inf),
     "units": (2, 10_000),
 }
@@ -92,6 +96,7 @@ def resolve(settings: Settings) -> Config:
     _drop_unused(config)
     _check_ranges(config)
     _check_combination(config)
+    _check_ctc(config)
     _check_upstream(config, card)
     _anchor_paths(config)
     return config
@@ -124,6 +129,7 @@ def _defaults(given: Settings, card: upstreams.Card) -> Settings:
     defaults |= {"train.cnn": False} if tuning == "full" else {}
     defaults |= _UPSAMPLING
     defaults |= task.defaults | (task.baseline_defaults if card.is_signal_processing else {})
+    defaults |= task.ctc_defaults if name == "ctc" else {}
     if head.is_fitted or "pca" in given or "units" in given:
         defaults["layers"] = "last"  # nothing would learn the weights of a mix
     if card.stays_unnormed:
@@ -158,6 +164,12 @@ def _drop_unused(config: Config) -> None:
         train.lora_rank = None
     if train.sampler != "upsample":
         train.language_exponent = train.source_exponent = None
+    if train.sampler != "sorted":
+        train.batches_per_epoch = None
+    if config.head == "ctc":
+        config.window, config.augmentation.specaugment = Window(), None  # it has its own masks
+    if config.mono and config.mono.lower() in MONO_RUNS:
+        config.mono = config.mono.lower()
     config.augmentation = Augmentation(**{k: v for k, v in vars(config.augmentation).items() if v})
     if config.augment == "none":
         config.augmentation.musan = config.augmentation.rooms = config.augmentation.seed = None
@@ -168,6 +180,7 @@ def _drop_unused(config: Config) -> None:
     if config.head in HEADS and HEADS[config.head].is_fitted:
         train.epochs, train.lr, train.batch_size, train.accumulate = 1, 1.0, 32, 1
         train.sampler, train.language_exponent, train.source_exponent = "shuffle", None, None
+        train.batches_per_epoch = train.weight_decay = train.clip_norm = train.average = None
     if config.layers.isdigit():
         config.layers = str(int(config.layers))
 
@@ -203,6 +216,24 @@ def _check_combination(config: Config) -> None:
         raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
     if (config.train.warmup_epochs or 0) >= config.train.epochs:
         raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
+
+
+def _check_ctc(config: Config) -> None:
+    task, train = TASKS[config.task], config.train
+    if task.is_monolingual and not config.mono:
+        runs = ", ".join(MONO_RUNS)
+        raise UserError(f"task={task.name} needs mono=, with a language or one of {runs}.")
+    if config.mono and not task.is_monolingual:
+        raise MeaninglessError(f"task={task.name} takes no mono=. Use an ml-superb-mono task.")
+    if task.writes_text and config.head != "ctc":
+        raise MeaninglessError(f"{config.head} writes no text. Use head=ctc for {task.name}.")
+    if config.head == "ctc" and (config.backend or config.fusion):
+        raise MeaninglessError("ctc has no embedding. Leave out backend= and fusion=.")
+    if (train.batches_per_epoch or 0) % train.accumulate:
+        raise UserError(
+            f"train.batches_per_epoch={train.batches_per_epoch} would end an epoch within an "
+            f"update. Give a multiple of train.accumulate, which is {train.accumulate}."
+        )
 
 
 def _check_upstream(config: Config, card: upstreams.Card) -> None:

@@ -81,6 +81,11 @@ class Contest:
         return [note for note in own[0] if all(note in notes for notes in own)]
 
     @property
+    def departs(self) -> bool:
+        """From the task's official recipe."""
+        return bool(self.result["task"].get("departures"))
+
+    @property
     def new_voices_first(self) -> list[Ranking]:
         """On voices heard in training a system can score without knowing the language."""
         return sorted(self.rankings, key=lambda r: r.facts["speakers_seen_in_train"] > 0)
@@ -129,19 +134,27 @@ def slug(text: str) -> str:
 def _contest_key(result: Result) -> str:
     task, train = result["task"], result["data"]["splits"]["train"]
     ranked_by = next(iter(task["metrics"].items()))
-    return digest([task["name"], task["decision"], ranked_by, train["fingerprint"]])
+    return digest([task["name"], task["decision"], ranked_by, train["fingerprint"], *_kind(result)])
+
+
+def _kind(result: Result) -> list[str]:
+    """What else keeps runs of one task apart."""
+    mono, departs = result["config"].get("mono"), result["task"].get("departures")
+    return [*([str(mono)] if mono else []), *(["modified recipe"] if departs else [])]
 
 
 def _family_key(contest: Contest) -> tuple[str, ...]:
     task, first = contest.result["task"], contest.rankings[0]
-    return task["name"], task["decision"], first.metric, first.facts["fingerprint"]
+    kind = _kind(contest.result)
+    return task["name"], task["decision"], first.metric, first.facts["fingerprint"], *kind
 
 
 def _titles(results: dict[str, Result]) -> dict[str, str]:
     """Task and corpus, and as much else as tells the contests apart."""
 
     def plain(key: str) -> str:
-        return f"{results[key]['task']['name']} on {without_folders(results[key]['data']['name'])}"
+        task, corpus = results[key]["task"]["name"], without_folders(results[key]["data"]["name"])
+        return ", ".join([f"{task} on {corpus}", *_kind(results[key])])
 
     titles = {}
     for title, keys in grouped(results, plain).items():

@@ -17,6 +17,9 @@ class Column(NamedTuple):
     values: Mapping[str, float]
     """By system."""
 
+    def best(self, pool: Sequence[str]) -> float:
+        return (max if self.higher_is_better else min)(self.values[system] for system in pool)
+
 
 @dataclass(frozen=True)
 class Overall:
@@ -36,7 +39,7 @@ def superb_scores(
 
     def share(column: Column, system: str) -> float:
         floor = column.values[baseline]
-        return (column.values[system] - floor) / (_best(column, pool) - floor)
+        return (column.values[system] - floor) / (column.best(pool) - floor)
 
     tasks = grouped(columns, lambda column: column.task).values()
     return {
@@ -65,7 +68,7 @@ def overall(board: Board) -> Overall | None:
     lacks = {s: [name for name, c in columns.items() if s not in c.values] for s in systems}
     pool = [system for system in systems if not lacks[system]]
     for name, column in list(columns.items()):
-        if _best(column, pool) == column.values[BASELINE]:
+        if column.best(pool) == column.values[BASELINE]:
             left_out[name] = f"nothing in the pool beats {BASELINE}"
             del columns[name]
     if not columns:
@@ -104,7 +107,3 @@ def _only_heard_voices(ranking: Ranking) -> bool:
 def _column(contest: Contest, ranking: Ranking) -> Column:
     values = {system: entry.value for system, entry in front_ends(ranking.entries).items()}
     return Column(contest.id, ranking.higher_is_better, values)
-
-
-def _best(column: Column, pool: Sequence[str]) -> float:
-    return (max if column.higher_is_better else min)(column.values[system] for system in pool)

@@ -9,7 +9,7 @@ members/<number>/         in a fusion, a copy of each run that it fuses
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -44,6 +44,8 @@ class TaskFacts(TypedDict):
     """How a language is chosen, such as `pooled`. Different rules never share a ranking."""
     metrics: dict[str, str]
     """Each headline metric and whether `higher` or `lower` is better. The first one ranks."""
+    departures: NotRequired[list[str]]
+    """From the task's official recipe. Runs that have any are ranked apart."""
 
 
 class UpstreamFacts(TypedDict):
@@ -94,21 +96,26 @@ class DataFacts(TypedDict):
     audit: dict[str, Any]
     augmentation: NotRequired[dict[str, Any]]
     """The copies that were added to train, and their sources."""
+    tokens: NotRequired[list[str]]
+    """A CTC head's outputs, in order."""
 
 
 class Epoch(TypedDict):
     epoch: int
     train_loss: float
     dev_loss: float
-    dev_accuracy: float
+    dev_accuracy: NotRequired[float]
 
 
 class TrainingFacts(TypedDict):
     feed: str
     best_epoch: int
     """0, with no history, for a head that is fitted rather than trained."""
+    too_long: NotRequired[int]
+    """The training clips that got no CTC loss, as their target needs more frames."""
+    averaged_epochs: NotRequired[list[int]]
     dev_loss: float
-    """At the best epoch. Choices between runs, such as the learning rate, are made on this."""
+    """Of the kept weights. Choices between runs, such as the learning rate, are made on this."""
     history: list[Epoch]
     layer_weights: dict[str, float]
     """The softmax weight of each state that was used, by its index."""
@@ -197,14 +204,20 @@ class Attribution(TypedDict):
 def score_table(
     clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
 ) -> pl.DataFrame:
-    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each.
+    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each."""
+    return with_scores(clip_table(clips), log_probabilities, languages)
 
-    `audio_key` pairs a clip across runs and `content` identifies its recording.
-    """
+
+def clip_table(clips: pl.DataFrame) -> pl.DataFrame:
+    """`audio_key` pairs a clip across runs and `content` identifies its recording."""
     audio_key = pl.concat_str("content", "start_sample", "end_sample", separator=":")
     table = clips.with_columns(audio_key=audio_key)
-    table = table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
-    return with_scores(table, log_probabilities, languages)
+    return table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
+
+
+def num_outputs(data: Mapping[str, Any]) -> int:
+    """Of a head on the data that these `DataFacts` describe."""
+    return len(data.get("tokens", data["languages"]))
 
 
 def with_scores(

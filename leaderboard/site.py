@@ -20,6 +20,7 @@ from ..tasks.progress import duration
 from . import charts, details, naming, record, rows, statistics, wording
 from .board import Board, Contest, Entry, Ranking, load_board
 from .exports import export_files, ranked_rows
+from .ml_superb import suites
 from .output import SiteFolder, site_folder
 from .overall import overall
 from .runs import without_folders
@@ -38,6 +39,8 @@ class Site:
     """A message for each damaged run."""
     rows: list[dict[str, Any]]
     """See `exports.ranked_rows`."""
+    ml_superb: list[dict[str, Any]]
+    """See `ml_superb.Suite`."""
 
 
 def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) -> Site:
@@ -55,7 +58,9 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
             _write_row_pages(folder, contest, embed_audio)
         figures = {contest: _write_figures(folder, contest, board) for contest in board.contests}
 
+        ml_superb = list(map(asdict, suites(board, published)))
         index = partial(_render, "index.html", board=board, overall=score, exports=list(exports))
+        index = partial(index, suites=ml_superb)
         text = index(figures=figures, in_full=True)
         if len(text.encode()) > _INDEX_BUDGET_BYTES:
             text = index(figures=figures, in_full=False)
@@ -63,7 +68,7 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
                 page = partial(_render, "task.html", contest=contest, figures=figures[contest])
                 folder.write(f"task-{contest.id}.html", page)
         page = folder.write("index.html", partial(str, text))
-    return Site(page.absolute(), list(board.skipped.values()), ranked_rows(board))
+    return Site(page.absolute(), list(board.skipped.values()), ranked_rows(board), ml_superb)
 
 
 def _write_figures(

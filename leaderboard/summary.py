@@ -20,6 +20,7 @@ _DURATION_LABELS = ("under 1 s", "1 to 3 s", "3 to 10 s", "10 to 30 s", "30 s or
 _NOT_FOR_BREAKDOWNS = frozenset(
     {"id", "language", "predicted", "path", "start", "end", "seconds", "content", "audio_key"}
     | {"text", "lyrics", "words"}
+    | {"reference", "hypothesis", "output", "cer", "cer_weight", "loss"}
 )
 
 

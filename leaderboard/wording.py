@@ -28,6 +28,10 @@ METRICS = {
     "out_of_set_eer": Metric("Out-of-set EER", True, "Equal error rate of that decision"),
     "out_of_set_rejected": Metric("Out-of-set rejected", True, "While keeping 95% of the rest"),
     "cer": Metric("CER", True, "Character error rate"),
+    "language_cer": Metric("CER by language", True, "ML-SUPERB 2: mean over languages"),
+    "worst_15_cer": Metric("Worst-15 CER", True, "The same over the 15 worst languages"),
+    "cer_deviation": Metric("CER deviation", True, "Its standard deviation over languages"),
+    "language_accuracy": Metric("Accuracy by language", True, "ML-SUPERB 2: mean over languages"),
     "wer": Metric("WER", True, "Word error rate"),
 }
 

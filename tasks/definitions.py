@@ -3,6 +3,17 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+_CTC_RECIPE = {
+    "layer_norm": False,
+    "train.lr": 1e-4,
+    "train.weight_decay": 1e-6,
+    "train.clip_norm": 5.0,
+    "train.sampler": "sorted",
+    "train.batch_size": 8,
+    "train.accumulate": 4,
+    "train.average": 5,
+}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -18,7 +29,12 @@ class Task:
     """Which of a corpus's own training lists to use, where it has a `track` column."""
     track_minutes: float | None = None
     """The training audio per language where it has none."""
-    decision: str = "pooled"
+    writes_tag: bool = True
+    writes_text: bool = False
+    """What a CTC head is to write. Text can be had from no other head."""
+    is_monolingual: bool = False
+    ctc_defaults: dict[str, Any] = field(default_factory=lambda: _CTC_RECIPE)
+    """What differs for `head=ctc`."""
     metrics: dict[str, str] = field(
         default_factory=lambda: {"accuracy": "higher", "macro_f1": "higher", "uar": "higher"}
     )
@@ -42,6 +58,24 @@ _SLID = Task(
     domain="singing",
 )
 
+
+def _ml_superb(track: str, minutes: float, batches_per_epoch: int) -> list[Task]:
+    lid = replace(
+        _LID,
+        name=f"ml-superb-lid-{track}",
+        defaults=_LID.defaults | {"head": "ctc"},
+        ctc_defaults=_CTC_RECIPE | {"train.batches_per_epoch": batches_per_epoch},
+        track=track,
+        track_minutes=minutes,
+    )
+    metrics = {"cer": "lower", "accuracy": "higher"}
+    joint = replace(lid, name=f"ml-superb-asr-lid-{track}", writes_text=True, metrics=metrics)
+    asr = replace(joint, name=f"ml-superb-asr-{track}", writes_tag=False, metrics={"cer": "lower"})
+    shorter = _CTC_RECIPE | {"train.batches_per_epoch": 500}
+    mono = replace(asr, name=f"ml-superb-mono-{track}", is_monolingual=True, ctc_defaults=shorter)
+    return [lid, asr, joint, mono]
+
+
 TASKS = {
     task.name: task
     for task in (
@@ -50,5 +84,7 @@ TASKS = {
         replace(_LID, name="lid-1h", track="1h", track_minutes=60),
         _SLID,
         replace(_SLID, name="ulid", adds_speech=True),
+        *_ml_superb("10min", 10, 10_000),
+        *_ml_superb("1h", 60, 20_000),
     )
 }

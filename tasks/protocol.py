@@ -1,7 +1,7 @@
 """From a corpus and a task to the exact clips and windows of an experiment."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from .corpora import open_corpus
 from .definitions import TASKS, Task
 from .files import digest
 from .index import AUDIO_KEY, index_audio
-from .manifest import FILE_COLUMNS
+from .manifest import FILE_COLUMNS, refuse
 from .splits import complete_splits, subset
+from .transcripts import REFERENCE, Target, vocabulary, with_references
 from .windows import Cuts, Windows, chunk, cover
 
 MAX_CLASSES = 5000
+MAX_WINDOW_SECONDS = 300
 # Slingua labels Mandarin songs `zh`; speech corpora often say `cmn`. Only ULID joins the two.
 _SAME_IN_ULID = {"cmn": "zho", "zho": "cmn"}
 
@@ -41,6 +43,8 @@ class DataSpec:
     eval_seconds: float = 20.0
     vocals: bool = False
     augmentation: AugmentationSpec = field(default_factory=AugmentationSpec)
+    target: Target | None = None
+    """Of a CTC head, which takes clips whole."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,7 @@ class TaskData:
     languages: list[str]
     facts: dict[str, Any]
     """What a result records about its data."""
+    target: Target | None = None
 
     @property
     def clips(self) -> pl.DataFrame:
@@ -84,12 +89,17 @@ class _Ledger:
         self.excluded[reason] += len(clips) - len(kept)
         return kept
 
+    def transcribed(self, clips: pl.DataFrame, target: Target | None, source: str) -> pl.DataFrame:
+        if target is None or not target.has_text:
+            return clips
+        return with_references(clips, target, source, self.keep)
+
 
 def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     ledger = _Ledger(cache_dir)
     parts = [_main_corpus(spec, ledger)]
     languages = sorted(parts[0].filter(split="train")["language"].unique())
-    if not 2 <= len(languages) <= MAX_CLASSES:
+    if TASKS[spec.task].writes_tag and not 2 <= len(languages) <= MAX_CLASSES:
         raise UserError(
             f"Train has {len(languages):,} language(s), such as '{languages[0]}'; "
             f"it needs between 2 and {MAX_CLASSES:,}. Check the language column of {spec.data}."
@@ -99,7 +109,8 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     for split, source in spec.test_sets:
         if any((part["split"] == split).any() for part in parts):
             raise UserError(f"The corpus already has a split '{split}'. Rename test_sets.{split}.")
-        parts.append(_test_set(split, source, TASKS[spec.task], languages, ledger))
+        test_set = _test_set(split, source, TASKS[spec.task], languages, ledger)
+        parts.append(ledger.transcribed(test_set, spec.target, source))
     clips = _in_fixed_order(_budgeted(pl.concat(parts, how="diagonal_relaxed"), spec, ledger))
     if not clips.filter(split="dev")["language"].is_in(languages).any():
         raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
@@ -121,7 +132,11 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
         "notes": list(dict.fromkeys(ledger.notes)),
         "audit": findings,
     }
-    data = TaskData(Windows.clean(clips, cuts), languages, facts)
+    if spec.target:
+        train = clips.filter(split="train")
+        references = train.get_column(REFERENCE, default=pl.Series([None] * len(train)))
+        facts["tokens"] = vocabulary(map(spec.target.tokens, train["language"], references))
+    data = TaskData(Windows.clean(clips, cuts), languages, facts, spec.target)
     return _augmented(data, spec.augmentation, cache_dir) if spec.augmentation.copies else data
 
 
@@ -135,7 +150,7 @@ def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskD
         "notes": [*data.facts["notes"], copies.note],
         "augmentation": copies.facts,
     }
-    return TaskData(data.windows.with_copies(data.rows("train"), copies), data.languages, facts)
+    return replace(data, windows=data.windows.with_copies(data.rows("train"), copies), facts=facts)
 
 
 def _main_corpus(spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:
@@ -144,7 +159,7 @@ def _main_corpus(spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:
     if task.track and has_tracks(clips):
         listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
         clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")
-    clips = _with_audio_and_splits(clips, ledger)
+    clips = _with_audio_and_splits(ledger.transcribed(clips, spec.target, spec.data), ledger)
     ledger.names.append(corpus.name)
     ledger.excluded.update(corpus.excluded)
     if corpus.official:
@@ -223,7 +238,7 @@ def _budgeted(clips: pl.DataFrame, spec: DataSpec, ledger: _Ledger) -> pl.DataFr
         ledger.notes.append(f"Less than {minutes:g} minutes of training audio: {', '.join(short)}.")
     if (hours := held["minutes"].sum() / 60) < 0.99 * (spec.hours or 0):
         ledger.notes.append(f"Train has {hours:.1f} hours, less than the {spec.hours:g} asked for.")
-    kept = subset(train, minutes, spec.hours)
+    kept = subset(train, minutes, spec.hours, may_cut=spec.target is None)
     ledger.excluded["beyond the training budget"] += len(train) - len(kept)
     return pl.concat([kept, clips.filter(pl.col("split") != "train")])
 
@@ -236,6 +251,11 @@ def _in_fixed_order(clips: pl.DataFrame) -> pl.DataFrame:
 
 def _cut(clips: pl.DataFrame, spec: DataSpec, ledger: _Ledger) -> Cuts:
     clips = clips.drop("clip", "first", "last", strict=False).with_row_index("clip")
+    if spec.target:
+        fault = f"CTC takes clips whole, and these last over {MAX_WINDOW_SECONDS} s"
+        too_long = clips.filter(pl.col("seconds") > MAX_WINDOW_SECONDS)
+        refuse(too_long, fault, "Cut them into utterances with 'start' and 'end'.")
+        return cover(clips, MAX_WINDOW_SECONDS)
     train = clips.filter(split="train")
     if spec.vocals:
         from .sung_spans import sung_spans  # the detector's filters are slow to import
@@ -261,7 +281,7 @@ def _split_facts(clips: pl.DataFrame) -> dict[str, dict[str, Any]]:
         table = tables[split]
         speakers = set(table["speaker"].drop_nulls())
         facts[split] = {
-            "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language")),
+            "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language", f"^{REFERENCE}$")),
             "clips": len(table),
             "minutes": round(table["seconds"].sum() / 60, 2),
             "speakers": len(speakers),

@@ -121,7 +121,9 @@ def _shuffle_rank(clips: pl.DataFrame) -> pl.Series:
     )
 
 
-def subset(train: pl.DataFrame, minutes: float | None, hours: float | None) -> pl.DataFrame:
+def subset(
+    train: pl.DataFrame, minutes: float | None, hours: float | None, may_cut: bool = True
+) -> pl.DataFrame:
     """About `minutes` of each language and `hours` in all; a smaller budget's audio comes first.
 
     Within a language the speakers take turns. Its last clip is cut if it would go far over.
@@ -132,7 +134,7 @@ def subset(train: pl.DataFrame, minutes: float | None, hours: float | None) -> p
         seconds = min(seconds, _equal_share(totals, hours * 3600))
     before = pl.col("seconds").cum_sum() - pl.col("seconds")
     room = (seconds - pl.col("_turn")).clip(1, pl.col("seconds"))
-    is_cut = pl.col("seconds") - room > _MAX_OVERSHOOT_SECONDS
+    is_cut = (pl.col("seconds") - room > _MAX_OVERSHOOT_SECONDS) & may_cut
     cut_end = pl.col("start_sample") + (room * SAMPLE_RATE).cast(pl.Int64)
     return (
         train.with_columns(_rank=_shuffle_rank(train))

@@ -40,6 +40,32 @@ class Fbank(nn.Module):
         return (_power(frames) @ self.filters).clamp_min(1e-10).log()
 
 
+class MlSuperbFbank(nn.Module):
+    """ESPnet's log-mel energies as ML-SUPERB sets them: centred frames, Slaney's filters."""
+
+    window: Tensor
+    filters: Tensor
+    _window_samples, _hop_samples = 1024, 320
+    min_samples = _window_samples // 2 + 1  # the ends are mirrored
+
+    def __init__(self) -> None:
+        super().__init__()
+        filters = mel_filter_bank(
+            self._window_samples // 2 + 1, 80, 0, 8000, SAMPLE_RATE, "slaney", "slaney"
+        )
+        self.register_buffer("window", torch.hann_window(self._window_samples), persistent=False)
+        self.register_buffer("filters", torch.from_numpy(filters).float(), persistent=False)
+
+    def forward(self, waves: list[Tensor]) -> list[Tensor]:
+        return [self._log_mel(wave)[None] for wave in waves]
+
+    def _log_mel(self, wave: Tensor) -> Tensor:
+        spectrum = torch.stft(
+            wave, self._window_samples, self._hop_samples, window=self.window, return_complex=True
+        )
+        return (spectrum.T.abs().square() @ self.filters).clamp_min(1e-10).log()
+
+
 class Mfcc(nn.Module):
     """Kaldi's MFCCs without dither: 25 ms Povey windows, 10 ms hop, the log energy first."""
 

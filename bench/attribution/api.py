@@ -14,6 +14,8 @@ from ...tasks.augmentation import AugmentationSpec
 from ...tasks.files import write_json
 from ...tasks.protocol import prepare
 from ...tasks.windows import Windows
+from ..ctc.decoding import decode
+from ..ctc.transcription import whole_or_parts
 from ..features.cache import FeatureCache
 from ..features.feeds import LiveFeed
 from ..features.planning import Demand, need_of, open_feed
@@ -66,17 +68,28 @@ def attribute(
 def _over_time(restored: Restored, path: Path) -> dict[str, Any]:
     """Each frame's part in the predicted language's score; together they make up the clip's."""
     system, clips = restored.learner.system, index_files([path], restored.config.cache_dir)
-    windows = Windows.covering(clips, restored.config.window.eval_seconds)
+    target, facts = restored.config.target, restored.result["data"]
+    seconds = restored.config.window.eval_seconds
+    windows = whole_or_parts(clips) if target else Windows.covering(clips, seconds)
     feed, rows = LiveFeed(windows, system.indices, restored.upstream), np.arange(len(windows))
-    predicted = int(
-        windows.combine(rows, score(feed, [system], rows)[0].log_probabilities).argmax()
-    )
-    label = torch.tensor([predicted], device=restored.upstream.device)
+    labels: list[gradients.Labels]
+    if target:
+        with torch.no_grad():
+            parts = (system.emit(system.mixed(s), s.lengths)[0] for s in feed.stream(rows[:, None]))
+            written = list(map(decode, parts))
+        labels = [[torch.tensor(indices, dtype=torch.long)] for indices in written]
+        tokens = facts.get("tokens", [])
+        language, text = target.read([tokens[index] for part in written for index in part])
+        verdict = {"language": language} | ({"text": text} if target.has_text else {})
+    else:
+        predicted = int(windows.combine(rows, score(feed, [system], rows)[0].outputs).argmax())
+        labels = [torch.tensor([predicted], device=restored.upstream.device)] * len(rows)
+        verdict = {"language": facts["languages"][predicted]}
     frames, difference = [], 0.0
     with gradients.exact(system):
         for row, states in enumerate(feed.stream(rows[:, None])):
             terms = gradients.terms_of(system, states.select(system.indices, system.norm))
-            if (integral := gradients.over_frames(system, terms, label)) is None:
+            if (integral := gradients.over_frames(system, terms, labels[row])) is None:
                 raise UserError("No gradient passes through this run's head, so time has none.")
             shares = (integral.attributions[0] / len(windows)).tolist()
             bounds = windows.start_sample[row], windows.end_sample[row]
@@ -89,8 +102,10 @@ def _over_time(restored: Restored, path: Path) -> dict[str, Any]:
     total = sum(frame["attribution"] for frame in frames)
     return {
         "path": str(path),
-        "language": restored.result["data"]["languages"][predicted],
-        "target": gradients.TARGET.replace("true", "predicted"),
+        **verdict,
+        "target": (gradients.CTC_TARGET if target else gradients.TARGET).replace(
+            "true", "predicted"
+        ),
         "baseline": gradients.BASELINE,
         "completeness_error": abs(total - difference) / max(abs(difference), 1e-12),
         "frames": frames,

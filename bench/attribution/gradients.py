@@ -12,13 +12,18 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import Tensor
 
+from ..ctc.decoding import losses
 from ..training.system import System
 
 TARGET = "the true language's logit minus the mean logit"
+CTC_TARGET = "the log-likelihood of the true tokens"
 BASELINE = "all states set to zero"
 # Steps double until the error is below half of the 1% that is promised.
 _TOLERANCE = 0.005
 _FIRST_STEPS, _MOST_STEPS = 4, 512
+
+Labels = Tensor | list[Tensor]
+"""Each window's class, or for a CTC head its tokens."""
 
 
 class Integral(NamedTuple):
@@ -48,7 +53,7 @@ def terms_of(system: System, values: Tensor) -> Tensor:
 
 
 def over_states(
-    system: System, terms: Tensor, lengths: list[int], labels: Tensor
+    system: System, terms: Tensor, lengths: list[int], labels: Labels
 ) -> Integral | None:
     """None if no gradient passes through the head."""
     window_of_frame = torch.repeat_interleave(torch.tensor(lengths)).to(terms.device)
@@ -59,7 +64,7 @@ def over_states(
     return _integrate(system, mix, lengths, labels, len(terms))
 
 
-def over_frames(system: System, terms: Tensor, label: Tensor) -> Integral | None:
+def over_frames(system: System, terms: Tensor, label: Labels) -> Integral | None:
     """For the frames of one window."""
     mixed = terms.sum(dim=0)
     return _integrate(system, lambda gates: gates.T * mixed, [len(mixed)], label, len(mixed))
@@ -69,17 +74,19 @@ def _integrate(
     system: System,
     mix: Callable[[Tensor], Tensor],
     lengths: list[int],
-    labels: Tensor,
+    labels: Labels,
     num_gates: int,
 ) -> Integral | None:
     def target(gates: Tensor) -> Tensor:
         # cuDNN refuses a recurrent backward pass in eval mode, and train mode would add dropout.
         is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in system.modules())
         with torch.backends.cudnn.flags(enabled=not is_recurrent, allow_tf32=False):
+            if isinstance(labels, list):
+                return -losses(system.emit(mix(gates), lengths), labels)
             logits = system.classify(mix(gates), lengths)
         return logits.gather(1, labels[:, None])[:, 0] - logits.mean(dim=1)
 
-    ones = torch.ones(len(lengths), num_gates, device=labels.device)
+    ones = torch.ones(len(lengths), num_gates, device=system.mix.device)
     with torch.enable_grad():
         at_input = target(ones.clone().requires_grad_())
     if not at_input.requires_grad:

@@ -13,6 +13,7 @@ from ...leaderboard.record import Attribution
 from ...tasks.progress import progress
 from ...tasks.protocol import TaskData
 from ...tasks.splits import subset
+from ..ctc.objective import Transcription
 from ..features.feeds import Feed
 from ..training.scoring import scoring_batches
 from ..training.system import System
@@ -29,7 +30,10 @@ class _PerClip(NamedTuple):
     means: Tensor
     """`(clips, states, width)`."""
     ablated: Tensor
-    """`(clips, 1 + states, classes)`: the logits with every state, then without each."""
+    """`(clips, 1 + states, classes)`: the logits with every state, then without each.
+
+    For CTC, in place of the logits, what it got right and out of how much.
+    """
     attributions: Tensor | None
     differences: Tensor | None
 
@@ -49,7 +53,10 @@ def attribute_layers(
     labels = torch.from_numpy(data.labels[clips])
     with gradients.exact(system):
         found = _explain(system, feed, data, clips)
-    accuracies = (found.ablated.argmax(dim=2) == labels[:, None]).double().mean(dim=0)
+    if data.target:
+        accuracies = torch.div(*found.ablated.double().sum(dim=0).T)
+    else:
+        accuracies = (found.ablated.argmax(dim=2) == labels[:, None]).double().mean(dim=0)
 
     domain_of = {split: facts["domain"] for split, facts in data.facts["splits"].items()}
     table = data.clips[clips]
@@ -57,7 +64,7 @@ def attribute_layers(
         "states": list(system.indices),
         "splits": splits,
         "clips": len(clips),
-        "target": gradients.TARGET,
+        "target": gradients.CTC_TARGET if data.target else gradients.TARGET,
         "baseline": gradients.BASELINE,
         "integrated_gradients": None
         if found.attributions is None
@@ -140,12 +147,19 @@ def _means(system: System, feed: Feed, clips: np.ndarray) -> Tensor:
 def _explain(system: System, feed: Feed, data: TaskData, clips: np.ndarray) -> _PerClip:
     """A clip's logits are its windows' mean, so its attributions are their mean too."""
     means, ablated, attributions, differences = (_ClipMeans(feed, clips) for _ in range(4))
-    is_differentiable = True
+    is_differentiable, ctc = True, data.target and Transcription(data, data.target)
     for rows, values, lengths in _batches(system, feed, clips, "Attributing"):
         terms = gradients.terms_of(system, values)
         means.add(rows, _time_means(values, lengths))
-        ablated.add(rows, _ablated_logits(system, terms, lengths))
-        labels = torch.from_numpy(data.labels[feed.windows.clip[rows]]).to(terms.device)
+        if ctc:
+            labels = ctc.targets(rows)
+            credit = [
+                ctc.credit(system.emit(mix, lengths), rows) for mix in _ablated(system, terms)
+            ]
+            ablated.add(rows, torch.stack(credit, dim=1))
+        else:
+            labels = torch.from_numpy(data.labels[feed.windows.clip[rows]]).to(terms.device)
+            ablated.add(rows, _ablated_logits(system, terms, lengths))
         integral = (
             gradients.over_states(system, terms, lengths, labels) if is_differentiable else None
         )
@@ -160,14 +174,17 @@ def _explain(system: System, feed: Feed, data: TaskData, clips: np.ndarray) -> _
 
 @torch.no_grad()
 def _ablated_logits(system: System, terms: Tensor, lengths: list[int]) -> Tensor:
-    """Without a state the others' weights are scaled up to sum to one, as its softmax would."""
-    logits = [system.classify(terms.sum(dim=0), lengths)]
     if len(terms) == 1:  # without its only state a system knows nothing
-        return torch.stack([logits[0], torch.zeros_like(logits[0])], dim=1)
+        logits = system.classify(terms[0], lengths)
+        return torch.stack([logits, torch.zeros_like(logits)], dim=1)
+    return torch.stack([system.classify(mix, lengths) for mix in _ablated(system, terms)], dim=1)
+
+
+def _ablated(system: System, terms: Tensor) -> Iterator[Tensor]:
+    """The whole mix, then that without each state, with the others' weights summing to one."""
+    yield terms.sum(dim=0)
     for kept in 1 - torch.eye(len(terms), device=terms.device):
-        gates = kept / (kept @ system.layer_weights).clamp_min(1e-12)
-        logits.append(system.classify(torch.tensordot(gates, terms, 1), lengths))
-    return torch.stack(logits, dim=1)
+        yield torch.tensordot(kept / (kept @ system.layer_weights).clamp_min(1e-12), terms, 1)
 
 
 def _completeness_error(found: _PerClip) -> float | None:

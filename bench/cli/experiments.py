@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from .output import Json, Settings, percent, report, table
-from .results import show_rankings
+from .results import show_rankings, show_suites
 
 app = typer.Typer()
+_RATES = {"accuracy": "accuracy", "macro_f1": "macro F1", "uar": "UAR", "cer": "CER"}
 
 
 @app.command()
@@ -97,7 +98,7 @@ def _show_run(result: Any) -> None:
     from ...tasks.progress import duration
 
     config, training, splits = result["config"], result["training"], result["data"]["splits"]
-    rows = []
+    rows, names = [], list(result["task"]["metrics"])
     for split, metrics in result["metrics"].items():
         facts = splits[split]
         seen = (
@@ -105,15 +106,13 @@ def _show_run(result: Any) -> None:
             if facts["speakers"]
             else None
         )
-        rates = (percent(metrics[name]) for name in ("accuracy", "macro_f1", "uar"))
+        rates = (percent(metrics[name]) for name in names)
         rows.append([split, metrics["n"], *rates, metrics["out_of_set"] or None, seen])
     table(
         [
             "split",
             ">clips",
-            ">accuracy %",
-            ">macro F1 %",
-            ">UAR %",
+            *(f">{_RATES[name]} %" for name in names),
             ">out of set",
             ">voices in train",
         ],
@@ -123,6 +122,14 @@ def _show_run(result: Any) -> None:
     )
     epochs = len(training["history"])
     chosen = f"Dev chose epoch {training['best_epoch']} of {epochs}. " if epochs else ""
+    if len(averaged := training.get("averaged_epochs", [])) > 1:
+        chosen = f"Dev chose the mean of epochs {', '.join(map(str, averaged))} of {epochs}. "
+    too_long = {"train": training.get("too_long")}
+    too_long |= {split: metrics.get("too_long") for split, metrics in result["metrics"].items()}
+    if counts := ", ".join(f"{count:,} in {split}" for split, count in too_long.items() if count):
+        print(f"\nTargets too long for their frames, which get no loss: {counts}.")
+    if departures := result["task"].get("departures"):
+        print(f"\nNot the official recipe, so ranked apart: {'; '.join(departures)}.")
     print(
         f"\n{chosen}Cost with an empty cache: {duration(result['cost']['seconds'])}."
         f"\nRun: {result['run_dir']}"
@@ -131,6 +138,7 @@ def _show_run(result: Any) -> None:
 
 def _show_sweep(outcome: dict[str, Any]) -> None:
     show_rankings(outcome["rankings"])
+    show_suites(outcome["ml_superb"])
     _show_reasons(outcome["failed"])
     counts = {"done": "runs", "pending": "pending", "failed": "failed"}
     print("\n" + ", ".join(f"{len(outcome[key])} {state}" for state, key in counts.items()))

@@ -1,6 +1,7 @@
 """Commands that start from finished runs: leaderboard, compare, fuse, attribute and predict."""
 
 from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,10 +32,12 @@ def leaderboard(
         site = build_site(folders or [Path("runs")], out, embed_audio)
         for message in site.skipped:
             print(message)
-        return {"leaderboard": str(site.page), "rankings": site.rows, "skipped": site.skipped}
+        tables = {"rankings": site.rows, "ml_superb": site.ml_superb}
+        return {"leaderboard": str(site.page), **tables, "skipped": site.skipped}
 
     def show(document: dict[str, Any]) -> None:
         show_rankings(document["rankings"])
+        show_suites(document["ml_superb"])
         print(f"\nLeaderboard: {document['leaderboard']}")
 
     page = Path(report(work, as_json, show)["leaderboard"])
@@ -71,6 +74,28 @@ def show_rankings(rows: list[dict[str, Any]]) -> None:
             print("* Fitted on a dev that shares the training voices")
         if len(ranking) > _SHOWN_ROWS:
             print(f"... and {len(ranking) - _SHOWN_ROWS} more on the page")
+
+
+def show_suites(suites: list[dict[str, Any]]) -> None:
+    for suite in suites:
+        columns = {
+            standing["system"]: [
+                *map(percent, standing["figures"].values()),
+                *(
+                    None if standing[key] is None else f"{standing[key]:.1f}"
+                    for key in ("published_score", "local_score")
+                ),
+            ]
+            for standing in suite["standings"]
+        }
+        labels = [f"{label} %" for label in suite["standings"][0]["figures"]]
+        labels += ["Score, published pool", "Score, local pool"]
+        recipe = "" if suite["is_official"] else f": modified recipe on {suite['corpus']}"
+        table(
+            ["figure", *(f">{system}" for system in columns)],
+            map(list, zip(labels, *columns.values(), strict=True)),
+            f"ML-SUPERB, {suite['track']} track{recipe}",
+        )
 
 
 @app.command()
@@ -177,7 +202,8 @@ def _show_over_time(found: Any) -> None:
         [f"{part[0]['start']:.2f}", f"{total:+.3f}", "+-"[total < 0] * round(abs(total) * scale)]
         for part, total in zip(bins, sums, strict=True)
     )
-    table([">from s", ">attribution", ""], rows, f"{found['path']}: {found['language']}")
+    verdict = " ".join(filter(None, [found["language"], found.get("text")]))
+    table([">from s", ">attribution", ""], rows, f"{found['path']}: {verdict}")
     _show_method(found)
 
 
@@ -200,7 +226,7 @@ def predict(
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Tell the language of audio files, or of all those in folders."""
+    """Tell the language, or the text, of audio files or of all those in folders."""
     from .. import prediction
 
     def likeliest(verdict: dict[str, Any]) -> str:
@@ -208,14 +234,16 @@ def predict(
         return ", ".join(f"{language} {probability:.2f}" for language, probability in top)
 
     def show(predictions: list[dict[str, Any]]) -> None:
-        rows = []
+        lines = []
         for found in predictions:
-            rows.append([found["path"], found["language"], likeliest(found)])
-            rows += [
-                [f"  {part['start']:.1f} to {part['end']:.1f} s", part["language"], likeliest(part)]
-                for part in found.get("timeline", [])
-            ]
-        table(["audio", "language", "probabilities"], rows)
+            lines.append((found["path"], found))
+            steps = found.get("timeline", [])
+            lines += [(f"  {part['start']:.1f} to {part['end']:.1f} s", part) for part in steps]
+        cells = {"language": itemgetter("language"), "probabilities": likeliest}
+        cells = cells if predictions[0]["probabilities"] else {}
+        cells |= {"text": itemgetter("text")} if "text" in predictions[0] else {}
+        rows = ([name, *(cell(found) for cell in cells.values())] for name, found in lines)
+        table(["audio", *cells], rows)
 
     paths, settings = split_keys(audio)
     seconds = step if timeline else None

@@ -43,6 +43,8 @@ def read_members(folders: Sequence[Path]) -> list[Member]:
                 f"{folder} is itself a fusion or a calibration, and has used up dev. "
                 f"Fuse its members instead: {folder / record.MEMBERS_FOLDER}/*"
             )
+        if result["task"]["decision"] == "ctc":
+            raise UserError(f"{folder} decodes with CTC and has no scores to fuse. Leave it out.")
         if differences := list(_differences(results[0], result)):
             fault = f"{folders[0]} and {folder} were not run on the same data"
             raise UserError.listing(fault, differences, "Repeat one with the other's data.")

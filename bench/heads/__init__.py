@@ -56,6 +56,7 @@ HEADS = {
         HeadKind("linear", f"{__name__}.linear:Linear", lr=1e-2, pools_first=True),
         HeadKind("xvector", f"{__name__}.xvector:XVector"),
         HeadKind("ecapa", f"{__name__}.ecapa:Ecapa"),
+        HeadKind("ctc", f"{__name__}.ctc:Ctc"),
         HeadKind("gmm", f"{__name__}.classical.gmm:Gmm", is_fitted=True),
         HeadKind("ivector", f"{__name__}.classical.ivector:IVector", is_fitted=True),
         HeadKind("gsv", f"{__name__}.classical.gsv:Gsv", is_fitted=True),

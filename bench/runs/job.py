@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...leaderboard.record import ATTRIBUTION_FILE
+from ...leaderboard.record import ATTRIBUTION_FILE, num_outputs
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.files import write_json
 from ...tasks.progress import copied_to, progress, say
@@ -26,6 +26,7 @@ from ..training import ranks
 from ..training.fitting import fit_backend, fit_head, fit_transforms
 from ..training.learner import Learner
 from ..training.loop import train
+from ..training.objective import objective_of
 from ..training.scoring import score
 from ..training.system import state_indices
 from .cell import Cell
@@ -126,7 +127,7 @@ def _finish(session: _Session, cells: list[Cell], feed: Feed) -> None:
     untrained: dict[Cell, Learner] = {}
     for cell in cells:
         with _isolated([cell], session.errors):
-            learner = Learner(cell.config, cell.head, feed.upstream, len(data.languages))
+            learner = Learner(cell.config, cell.head, feed.upstream, num_outputs(data.facts))
             # Another process may have trained the cell while this one waited for its lock.
             if ranks.gather(cell.is_trained)[0]:
                 learner.load_run(cell.run_dir)
@@ -174,7 +175,8 @@ def _train_and_record(
     rows = np.concatenate([data.rows(split) for split in data.scored_splits])
     started = time.perf_counter()
     with progress("Scoring", len(rows)) as advance:
-        scored = score(feed, [learner.system for learner in learners.values()], rows, advance)
+        systems = [learner.system for learner in learners.values()]
+        scored = score(feed, systems, rows, advance, objective_of(data).decide)
     shared_seconds = time.perf_counter() - started - sum(scores.head_seconds for scores in scored)
     audio_seconds = session.unreported_audio_seconds.pop(data, 0.0)
     audio_seconds += feed.audio_samples / SAMPLE_RATE if isinstance(feed, LiveFeed) else 0
@@ -182,7 +184,7 @@ def _train_and_record(
         if ranks.index() == 0:
             with _isolated([cell], session.errors):
                 cost = shared_seconds + scores.head_seconds, audio_seconds
-                write_results(cell, learner, feed, data, rows, scores.log_probabilities, *cost)
+                write_results(cell, learner, feed, data, rows, scores.outputs, *cost)
                 trust(cell.config)
                 cell.checkpoint_path.unlink(missing_ok=True)
                 audio_seconds = 0.0

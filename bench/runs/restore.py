@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError, upstreams
-from ...leaderboard.record import Result, read_result
+from ...leaderboard.record import Result, num_outputs, read_result
 from ...upstreams.fast.products import has_bf16
 from ...upstreams.upstream import Upstream
 from ..config import Config
@@ -53,7 +53,7 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
             )
     device = choose_device(config.device)
     upstream = Upstream(located, facts["precision"] if has_bf16(device) else "fp32", str(device))
-    learner = Learner(config, head, upstream, len(result["data"]["languages"]))
+    learner = Learner(config, head, upstream, num_outputs(result["data"]))
     learner.load_run(run_dir)
     if result["training"]["head_precision"] == "fp32":
         learner.system.head_precision = "fp32"

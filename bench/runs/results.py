@@ -17,9 +17,10 @@ from ...leaderboard import record
 from ...tasks.definitions import TASKS
 from ...tasks.files import atomic
 from ...tasks.protocol import TaskData
-from ..errors import RunError
+from ..ctc.recipe import departures
 from ..features.feeds import Feed
 from ..training.learner import Learner
+from ..training.objective import objective_of
 from .cell import Cell
 from .variants import variant
 
@@ -36,22 +37,17 @@ def write_results(
     feed: Feed,
     data: TaskData,
     rows: np.ndarray,
-    log_probabilities: np.ndarray,
+    outputs: np.ndarray,
     scoring_seconds: float,
     upstream_audio_seconds: float,
 ) -> None:
-    """`log_probabilities` are those of the windows `rows`."""
-    clip_scores = data.windows.combine(rows, log_probabilities)
-    clip_rows = np.unique(data.windows.clip[rows])
-    clips, labels = data.clips[clip_rows], data.labels[clip_rows]
-    if len(faulty := np.flatnonzero(~np.isfinite(clip_scores.sum(axis=1)))):
-        raise RunError(f"The head gave no finite score for '{clips['id'][int(faulty[0])]}'.")
-    in_dev = (clips["split"] == "dev").to_numpy() & (labels >= 0)
-    dev_loss = float(-clip_scores[in_dev, labels[in_dev]].mean())
-    scores = {}
+    """`outputs` are the objective's decisions on the windows `rows`."""
+    objective, scores = objective_of(data), {}
     for split in data.scored_splits:
-        own = (clips["split"] == split).to_numpy()
-        scores[split] = record.score_table(clips.filter(own), clip_scores[own], data.languages)
+        own = np.isin(rows, data.rows(split))
+        scores[split] = objective.score_table(rows[own], outputs[own])
+    in_dev = np.isin(rows, data.rows("dev"))
+    dev_loss = objective.dev_figures(rows[in_dev], outputs[in_dev])["dev_loss"]
 
     config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
     with atomic(cell.run_dir / record.CONFIG_FILE) as scratch:
@@ -64,20 +60,18 @@ def write_results(
 
     upstream = feed.upstream.facts() | cell.description
     upstream |= {"variant": variant(cell, feed.upstream), "candidates": cell.candidates_fingerprint}
-    task, progress = TASKS[cell.config.task], learner.progress
+    progress = learner.progress
     result: record.Result = {
         "format": record.FORMAT,
         "id": cell.id,
         "run_dir": str(cell.run_dir),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "config": config,
-        "task": {"name": task.name, "decision": task.decision, "metrics": task.metrics},
+        "task": _task_facts(cell, data),
         "upstream": cast(record.UpstreamFacts, upstream),
         "data": cast(record.DataFacts, data.facts),
         "training": _training_facts(cell, learner, feed, dev_loss),
-        "metrics": {
-            split: record.summarise(table, data.languages) for split, table in scores.items()
-        },
+        "metrics": {split: objective.metrics(table) for split, table in scores.items()},
         "cost": {
             "seconds": round(feed.extraction_seconds + progress.seconds + scoring_seconds, 3),
             "extraction_seconds": round(feed.extraction_seconds, 3),
@@ -90,13 +84,21 @@ def write_results(
     record.write_run(cell.run_dir, result, scores)
 
 
+def _task_facts(cell: Cell, data: TaskData) -> record.TaskFacts:
+    task, decision = TASKS[cell.config.task], "ctc" if data.target else "pooled"
+    facts: record.TaskFacts = {"name": task.name, "decision": decision, "metrics": task.metrics}
+    if found := departures(cell.config, data.facts["name"]):
+        facts["departures"] = found
+    return facts
+
+
 def _training_facts(
     cell: Cell, learner: Learner, feed: Feed, dev_loss: float
 ) -> record.TrainingFacts:
     system, progress = learner.system, learner.progress
-    return {
+    facts: record.TrainingFacts = {
         "feed": feed.name,
-        "best_epoch": progress.best["epoch"] if progress.history else 0,
+        "best_epoch": progress.best_epochs(1)[0] if progress.history else 0,
         "dev_loss": dev_loss,
         "history": progress.history,
         "layer_weights": dict(
@@ -106,6 +108,11 @@ def _training_facts(
         "head_precision": system.head_precision,
         "head_fingerprint": cell.head.fingerprint,
     }
+    if cell.config.target:
+        facts["too_long"] = len(progress.too_long)
+    if count := cell.config.train.average:
+        facts["averaged_epochs"] = sorted(progress.best_epochs(count))
+    return facts
 
 
 @cache

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ... import UserError, upstreams
+from ...leaderboard.record import num_outputs
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.protocol import TaskData
 from ...upstreams.contract import probe_wave
@@ -21,6 +22,7 @@ from ..features.planning import Demand, need_of, ordered_needs, stored_kind
 from ..features.states import States
 from ..heads import head_of
 from ..runs.cell import Cell, slot_of
+from ..training.objective import objective_of
 from ..training.ranks import choose_device
 from ..training.system import System, state_indices
 from .grid import Grid
@@ -117,9 +119,7 @@ class _Estimate:
             )
             if key not in step_seconds:
                 step_seconds[key] = self._head_step_seconds(cell, demand, feed)
-            num_steps = (
-                config.train.epochs * len(demand.data.rows("train")) / config.train.batch_size
-            )
+            num_steps = config.train.epochs * _batches_per_epoch(demand)
             self.seconds += num_steps * step_seconds[key]
             if feed == "live":
                 live_passes[config.schedule_key if config.frozen else cell] = _live_samples(demand)
@@ -149,7 +149,9 @@ class _Estimate:
 
     def _head_step_seconds(self, cell: Cell, demand: Demand, feed: str) -> float:
         upstream, data = self._upstream, demand.data
-        system = System(cell.config, cell.head, upstream, len(data.languages)).to(upstream.device)
+        system = System(cell.config, cell.head, upstream, num_outputs(data.facts)).to(
+            upstream.device
+        )
         optimizer = torch.optim.Adam(system.parameters(), fused=True)
         mean_seconds = data.windows.num_samples[data.rows("train")].mean() / SAMPLE_RATE
         frames = 1 if feed == "pooled" else max(1, int(mean_seconds * upstream.frames_per_second))
@@ -159,17 +161,28 @@ class _Estimate:
             len(demand.indices), num_clips * frames, upstream.width, device=upstream.device
         )
 
+        objective = objective_of(data)
+
         def step() -> None:
-            system(States(values, [frames] * num_clips, demand.indices)).sum().backward()
+            states = States(values, [frames] * num_clips, demand.indices)
+            objective.loss(
+                system, states, np.resize(data.rows("train"), num_clips)
+            ).total.backward()
             optimizer.step()
 
         return _timed(step, upstream.device) * batch_size / num_clips
 
 
+def _batches_per_epoch(demand: Demand) -> float:
+    train = demand.config.train
+    return train.batches_per_epoch or len(demand.data.rows("train")) / train.batch_size
+
+
 def _live_samples(demand: Demand) -> float:
     windows, config = demand.data.windows, demand.config
     train, dev = (windows.num_samples[demand.data.rows(split)].sum() for split in ("train", "dev"))
-    per_epoch = train * (1 if config.frozen else _FINETUNING_PASSES) + dev
+    passes = _batches_per_epoch(demand) * config.train.batch_size / len(demand.data.rows("train"))
+    per_epoch = train * passes * (1 if config.frozen else _FINETUNING_PASSES) + dev
     return float(config.train.epochs * per_epoch + np.sum(windows.num_samples) - train)
 
 

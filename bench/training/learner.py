@@ -28,10 +28,13 @@ class Progress:
     """Summed over the updates of the epoch so far."""
     history: list[Epoch] = field(default_factory=list)
     seconds: float = 0.0
+    too_long: set[int] = field(default_factory=set)
+    """The windows met so far whose CTC target needs more frames than they have."""
 
-    @property
-    def best(self) -> Epoch:
-        return min(self.history, key=lambda epoch: epoch["dev_loss"])
+    def best_epochs(self, count: int | None) -> list[int]:
+        """By dev loss, the best first."""
+        ranked = sorted(self.history, key=lambda epoch: epoch["dev_loss"])
+        return [epoch["epoch"] for epoch in ranked[: count or 1]]
 
 
 class Learner(nn.Module):
@@ -43,6 +46,7 @@ class Learner(nn.Module):
         self.progress = Progress()
         self.error: Exception | None = None
         self.best_weights: dict[str, Tensor] = {}
+        self._kept: dict[int, dict[str, Tensor]] = {}
         with seeded(config.seed):
             self.system = System(config, head, upstream, num_classes).to(upstream.device)
             # A frozen upstream is no submodule, so nothing can switch it to train mode or save it.
@@ -51,7 +55,8 @@ class Learner(nn.Module):
         groups = [{"params": list(self.system.parameters()), "lr": config.train.lr}]
         if tuned:
             groups.append({"params": tuned, "lr": config.train.upstream_lr})
-        self.optimizer = torch.optim.Adam(groups, fused=True)
+        decay = config.train.weight_decay or 0
+        self.optimizer = torch.optim.Adam(groups, weight_decay=decay, fused=True)
         self.set_mode(training=False)
 
     @property
@@ -79,6 +84,26 @@ class Learner(nn.Module):
             if name not in frozen
         }
 
+    def update(self) -> None:
+        if limit := self.config.train.clip_norm:
+            nn.utils.clip_grad_norm_(self.parameters(), limit)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def keep_if_among_best(self) -> None:
+        """After an epoch, make `best_weights` the mean of the `train.average` best epochs'."""
+        best = self.progress.best_epochs(self.config.train.average)
+        if self.progress.history[-1]["epoch"] not in best:
+            return
+        self._kept = {epoch: self._kept.get(epoch) or self.trained_weights() for epoch in best}
+        first, *others = self._kept.values()
+        self.best_weights = {
+            name: torch.stack([tensor, *(other[name] for other in others)]).mean(dim=0)
+            if others and tensor.is_floating_point()
+            else tensor
+            for name, tensor in first.items()
+        }
+
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         if differing := weights.keys() ^ self.trained_weights().keys():
             raise RuntimeError(f"the stored and the built model differ in {min(differing)}")
@@ -99,6 +124,7 @@ class Learner(nn.Module):
         state = {
             "weights": self.trained_weights(),
             "best_weights": self.best_weights,
+            "kept": self._kept,
             "optimizer": self.optimizer.state_dict(),
             "progress": asdict(self.progress),
         }
@@ -116,4 +142,5 @@ class Learner(nn.Module):
         self.load_weights(state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.best_weights, self.progress = state["best_weights"], Progress(**state["progress"])
+        self._kept = state.get("kept", {})
         say(f"Resuming from step {self.progress.next_step:,}.")

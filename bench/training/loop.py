@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import lightning
 import numpy as np
@@ -21,8 +21,8 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from torch.nn import functional
 
+from ...leaderboard.record import Epoch
 from ...tasks.progress import progress
 from ...tasks.protocol import TaskData
 from ...upstreams.seeding import seed_torch, seeded
@@ -31,7 +31,8 @@ from ..features.feeds import Feed
 from ..features.states import States
 from . import ranks
 from .learner import Learner
-from .schedule import Schedule, Step
+from .objective import objective_of
+from .schedule import Step, schedule_of
 from .scoring import score
 
 CHECKPOINT_SECONDS = 20.0
@@ -47,7 +48,7 @@ def train(learners: dict[Learner, Path], feed: Feed, data: TaskData) -> None:
     for learner, path in learners.items():
         learner.resume(path)
     config = next(iter(learners)).config
-    schedule = Schedule(data, config)
+    schedule = schedule_of(data, config)
     first_step = min(learner.progress.next_step for learner in learners)
     num_epochs = max(learner.config.train.epochs for learner in learners)
     num_steps = num_epochs * schedule.steps_per_epoch - first_step
@@ -97,7 +98,7 @@ class _Loop(lightning.LightningModule):
         self._paths, self._feed, self._data, self._advance = learners, feed, data, advance
         self._steps, read_ahead = tee(steps)
         self._states = feed.stream(step.rows for step in read_ahead)
-        self._labels = torch.from_numpy(data.labels[data.windows.clip])
+        self._objective = objective_of(data)
         self._dev_rows = data.rows("dev")
         self._epoch_in_training: int | None = None
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
@@ -138,9 +139,9 @@ class _Loop(lightning.LightningModule):
         self._advance(1)
 
     def _learn(self, learner: Learner, step: Step, states: States) -> None:
-        labels = self._labels[step.rows].to(self.device)
-        loss = functional.cross_entropy(learner.system(states), labels, reduction="sum")
-        loss = loss * step.loss_scale
+        total, too_long = self._objective.loss(learner.system, states, step.rows)
+        loss = total * step.loss_scale
+        learner.progress.too_long.update(too_long)
         if not math.isfinite(value := loss.item()):
             clips = ", ".join(self._data.windows.clip_ids(step.rows).unique(maintain_order=True))
             raise RunError(
@@ -152,25 +153,22 @@ class _Loop(lightning.LightningModule):
         with strategy.block_backward_sync() if holds_back else nullcontext():  # pyright: ignore[reportAttributeAccessIssue]
             self.manual_backward(loss)
         if step.updates:
-            learner.optimizer.step()
-            learner.optimizer.zero_grad()
+            learner.update()
         learner.progress.epoch_loss += value
         learner.progress.next_step += 1
 
     def _select_on_dev(self, learners: list[Learner], step: Step) -> None:
-        data, rows = self._data, self._dev_rows
+        objective, rows = self._objective, self._dev_rows
         for learner in learners:
             learner.set_mode(training=False)
         started = time.perf_counter()
-        scored = score(self._feed, [learner.system for learner in learners], rows)
+        systems = [learner.system for learner in learners]
+        scored = score(self._feed, systems, rows, read=objective.assess)
         shared_seconds = time.perf_counter() - started - sum(s.head_seconds for s in scored)
-        labels = data.labels[np.unique(data.windows.clip[rows])]
-        known = labels >= 0
         for learner, scores in zip(learners, scored, strict=True):
             learner.progress.seconds += shared_seconds + scores.head_seconds
-            clip_scores = data.windows.combine(rows, scores.log_probabilities)[known]
             with self._isolated(learner):
-                _end_epoch(learner, step, clip_scores, labels[known])
+                _end_epoch(learner, step, objective.dev_figures(rows, scores.outputs))
 
     @contextmanager
     def _isolated(self, learner: Learner) -> Iterator[None]:
@@ -195,23 +193,18 @@ class _Loop(lightning.LightningModule):
         )
 
 
-def _end_epoch(learner: Learner, step: Step, clip_scores: np.ndarray, labels: np.ndarray) -> None:
+def _end_epoch(learner: Learner, step: Step, figures: dict[str, float]) -> None:
     progress = learner.progress
-    dev_loss = float(-clip_scores[np.arange(len(labels)), labels].mean())
+    dev_loss = figures["dev_loss"]
     if not math.isfinite(dev_loss):
         raise RunError(f"The dev loss became {dev_loss}. Try a lower train.lr.")
     num_updates = (step.number + 1) / (step.epoch + 1) / learner.config.train.accumulate
-    progress.history.append(
-        {
-            "epoch": step.epoch + 1,
-            "train_loss": float(np.mean(ranks.gather(progress.epoch_loss)) / num_updates),
-            "dev_loss": dev_loss,
-            "dev_accuracy": float((clip_scores.argmax(axis=1) == labels).mean()),
-        }
-    )
+    train_loss = float(np.mean(ranks.gather(progress.epoch_loss)) / num_updates)
+    epoch = {"epoch": step.epoch + 1, "train_loss": train_loss, **figures}
+    progress.history.append(cast(Epoch, epoch))
     progress.epoch_loss = 0.0
-    if progress.best is progress.history[-1]:
-        learner.best_weights = learner.trained_weights()
+    progress.too_long = set().union(*ranks.gather(progress.too_long))
+    learner.keep_if_among_best()
 
 
 @contextmanager

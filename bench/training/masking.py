@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _NUM_MASKS = 2
 _MAX_TIME_SHARE, _MAX_FEATURE_SHARE = 0.1, 0.15
+_WARP_FRAMES = 5
 
 
 def spec_augment(clips: list[Tensor]) -> list[Tensor]:
@@ -20,8 +22,29 @@ def spec_augment(clips: list[Tensor]) -> list[Tensor]:
     return masked
 
 
+def warp_and_mask(clip: Tensor) -> Tensor:
+    """ML-SUPERB's SpecAugment: a time warp, then 10 stretches and 2 bands set to zero."""
+    if len(clip) > 2 * _WARP_FRAMES:
+        centre = int(torch.randint(_WARP_FRAMES, len(clip) - _WARP_FRAMES, ()))
+        moved = centre + int(torch.randint(1 - _WARP_FRAMES, _WARP_FRAMES + 1, ()))
+        parts = _stretched(clip[:centre], moved), _stretched(clip[centre:], len(clip) - moved)
+        clip = torch.cat(parts)
+    frames = _stretches(len(clip), 10, max(1, int(0.05 * len(clip))))
+    features = _stretches(clip.shape[1], 2, 27)
+    return clip.masked_fill((frames[:, None] | features).to(clip.device), 0)
+
+
+def _stretched(frames: Tensor, length: int) -> Tensor:
+    size = length, frames.shape[1]
+    return functional.interpolate(frames[None, None], size, mode="bicubic")[0, 0]
+
+
 def _hidden(size: int, max_share: float) -> Tensor:
-    widths = torch.randint(int(size * max_share) + 1, (_NUM_MASKS, 1))
-    starts = (torch.rand(_NUM_MASKS, 1) * (size - widths + 1)).long()
+    return _stretches(size, _NUM_MASKS, int(size * max_share) + 1)
+
+
+def _stretches(size: int, count: int, widths_below: int) -> Tensor:
+    widths = torch.randint(widths_below, (count, 1))
+    starts = (torch.rand(count, 1) * (size - widths + 1)).long()
     positions = torch.arange(size)
     return ((positions >= starts) & (positions < starts + widths)).any(dim=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -54,3 +55,38 @@ class Schedule:
                         scale, updates = num_ranks / len(update), part == self._accumulate
                         yield Step(number, epoch, own_rows, scale, updates, number == last)
                     number += 1
+
+
+class SortedSchedule:
+    """ESPnet's batches: fixed, of clips alike in length, and shuffled anew for each pass.
+
+    An epoch is a number of batches, and goes on where the one before stopped.
+    """
+
+    def __init__(self, data: TaskData, config: Config) -> None:
+        train, rows = config.train, data.rows("train")
+        if len(rows) < ranks.count():
+            raise UserError(f"Train has only {len(rows)} windows. Lower devices.")
+        rows = rows[np.argsort(-data.windows.num_samples[rows], kind="stable")]
+        self._batches = np.array_split(rows, max(1, len(rows) // train.batch_size))
+        self._seed, self._accumulate = config.seed, train.accumulate
+        one_pass = -(-len(self._batches) // train.accumulate) * train.accumulate
+        self.steps_per_epoch = train.batches_per_epoch or one_pass
+
+    def steps(self, first_step: int, num_epochs: int) -> Iterator[Step]:
+        rank, num_ranks, size = ranks.index(), ranks.count(), len(self._batches)
+        order = (i for turn in count(first_step // size) for i in shuffled(size, self._seed, turn))
+        numbers = range(first_step, num_epochs * self.steps_per_epoch)
+        for number, index in zip(numbers, islice(order, first_step % size, None), strict=False):
+            rows, (epoch, place) = self._batches[index], divmod(number, self.steps_per_epoch)
+            own_rows = np.ascontiguousarray(rows[rank::num_ranks])
+            scale = num_ranks / (len(rows) * self._accumulate)
+            updates, is_last = (
+                (place + 1) % self._accumulate == 0,
+                place + 1 == self.steps_per_epoch,
+            )
+            yield Step(number, epoch, own_rows, scale, updates, is_last)
+
+
+def schedule_of(data: TaskData, config: Config) -> Schedule | SortedSchedule:
+    return (SortedSchedule if config.train.sampler == "sorted" else Schedule)(data, config)

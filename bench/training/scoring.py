@@ -9,13 +9,21 @@ import torch
 
 from ...upstreams.contract import batches_within
 from ..features.feeds import Feed
+from ..features.states import States
 from . import ranks
 from .system import System
 
 
+class Loss(NamedTuple):
+    total: torch.Tensor
+    """Summed over a batch's windows."""
+    too_long: Sequence[int] = ()
+    """The windows that add nothing to it, as their target needs more frames than they have."""
+
+
 class Scores(NamedTuple):
-    log_probabilities: np.ndarray
-    """`(windows, classes)`, in the order of the rows asked for."""
+    outputs: np.ndarray
+    """One entry for each window, in the order of the rows asked for."""
     head_seconds: float
 
 
@@ -24,22 +32,28 @@ def scoring_batches(feed: Feed, rows: np.ndarray) -> list[np.ndarray]:
     return [rows[batch] for batch in batches_within(sizes, feed.scoring_samples)]
 
 
+def class_scores(system: System, states: States, rows: np.ndarray) -> np.ndarray:
+    """Log-probabilities, `(windows, classes)`."""
+    return system(states).log_softmax(dim=1).cpu().numpy()
+
+
 @torch.no_grad()
 def score(
     feed: Feed,
     systems: Sequence[System],
     rows: np.ndarray,
     advance: Callable[[float], None] = lambda num_windows: None,
+    read: Callable[[System, States, np.ndarray], np.ndarray] = class_scores,
 ) -> list[Scores]:
     """Score the same windows with several systems in eval mode, each on exactly one rank."""
     batches = scoring_batches(feed, rows)
     own = batches[ranks.index() :: ranks.count()]
     outputs: list[list[np.ndarray]] = [[] for _ in systems]
     seconds = [0.0] * len(systems)
-    for states in feed.stream(own):
+    for batch, states in zip(own, feed.stream(own), strict=True):
         for position, system in enumerate(systems):
             started = time.perf_counter()
-            outputs[position].append(system(states).log_softmax(dim=1).cpu().numpy())
+            outputs[position].append(read(system, states, batch))
             seconds[position] += time.perf_counter() - started
         advance(len(states.lengths) * ranks.count())
     by_rank = ranks.gather(outputs)

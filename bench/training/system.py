@@ -101,5 +101,12 @@ class System(nn.Module):
             )
         return logits.float()
 
+    def emit(self, mixed: Tensor, lengths: list[int]) -> list[Tensor]:
+        """A CTC head's log-probabilities, `(frames, tokens)` for each clip."""
+        clips = self.head_input(mixed, lengths)
+        with self._products(clips):
+            emitted = self.head(clips)
+        return [logits.float().log_softmax(dim=1) for logits in emitted]
+
     def _products(self, clips: list[Tensor]) -> torch.autocast:
         return torch.autocast(clips[0].device.type, torch.bfloat16, self.head_precision == "bf16")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _CLASSES = {
     "fbank": "lidbench.upstreams.spectral:Fbank",
+    "fbank-mlsuperb": "lidbench.upstreams.spectral:MlSuperbFbank",
     "mfcc": "lidbench.upstreams.spectral:Mfcc",
 }
 

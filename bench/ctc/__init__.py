@@ -1,0 +1,1 @@
+"""Training with CTC: targets, decoding, and a finished run as a recogniser."""

@@ -1,0 +1,3 @@
+source: builtin:fbank-mlsuperb
+summary: ML-SUPERB's baseline, 80 log-mel energies, 64 ms Hann window, 20 ms hop
+licence: Apache-2.0
