@@ -1,0 +1,106 @@
+"""The CTC head, its decoding and its baseline, against the recipe and brute force."""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from helpers import demo_waves
+from torch import nn
+from torch.testing import assert_close
+from transformers import audio_utils
+
+from lidbench.bench.ctc.decoding import decode, is_too_long, losses
+from lidbench.bench.heads.ctc import Ctc
+from lidbench.bench.training.masking import warp_and_mask
+from lidbench.upstreams import load
+
+
+@pytest.mark.parametrize(("width", "projection"), [(80, 0), (1024, 1024 * 80 + 80)])
+def test_the_parameters_are_the_recipes(width, projection):
+    front = (9 + 1) * 256 + (256 * 9 + 1) * 256 + (256 * 37 + 1) * 256
+    block = sum(p.numel() for p in nn.TransformerEncoderLayer(256, 8, 1024).parameters())
+    expected = projection + front + 2 * block + 2 * 256 + 257 * 50
+    assert sum(p.numel() for p in Ctc(width, 50).parameters()) == expected
+
+
+@torch.no_grad()
+def test_output_lengths_and_independence_of_batch_mates_and_offsets():
+    torch.manual_seed(0)
+    head, clips = Ctc(12, 5).eval(), [torch.randn(n, 12) for n in (1, 7, 8, 9, 50)]
+    together = head(clips)
+    assert [tuple(logits.shape) for logits in together] == [(n, 5) for n in (1, 1, 1, 2, 22)]
+    for clip, logits in zip(clips, together, strict=True):
+        assert_close(head([clip + torch.randn(12)])[0], logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(head([2 * clips[-1]])[0], together[-1], atol=1e-2)
+
+
+@torch.no_grad()
+def test_a_block_is_a_pre_norm_transformer_layer():
+    block = Ctc(80, 5).eval().blocks[0]
+    layer = nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True, norm_first=True).eval()
+    layer.norm1, joined = block.before_attention
+    layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = joined.weight, joined.bias
+    layer.self_attn.out_proj = block.after_attention[0]
+    layer.norm2, layer.linear1, _, _, layer.linear2, _ = block.feed_forward
+    frames = torch.randn(2, 9, 256)
+    assert_close(block(frames, torch.ones(2, 1, 1, 9, dtype=torch.bool)), layer(frames))
+
+
+def test_masks_stay_within_the_recipes_widths():
+    torch.manual_seed(0)
+    hidden = [warp_and_mask(torch.ones(200, 300)) == 0 for _ in range(40)]
+    assert 26 < max(int(mask.all(dim=0).sum()) for mask in hidden) <= 2 * 26
+    assert 45 < max(int(mask.all(dim=1).sum()) for mask in hidden) <= 10 * 9
+    for length in (1, 10, 11, 12):
+        assert {warp_and_mask(torch.ones(length, 4)).shape for _ in range(30)} == {(length, 4)}
+
+
+def spellings(frames):
+    """The probability of every output, summed over all paths."""
+    found, values = defaultdict(float), frames.exp().numpy()
+    for path in itertools.product(range(values.shape[1]), repeat=len(values)):
+        output = tuple(token for token, _ in itertools.groupby(path) if token)
+        found[output] += values[range(len(values)), path].prod()
+    return found
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_decoding_and_loss_match_brute_force(seed):
+    logits = torch.randn(6, 3, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    frames = (logits * (1 + seed % 5) ** 2).log_softmax(dim=1)
+    outputs, prefix = spellings(frames), ()
+    while True:
+        shares = [outputs[prefix]] + [
+            sum(p for output, p in outputs.items() if output[: len(prefix) + 1] == (*prefix, token))
+            for token in (1, 2)
+        ]
+        if not np.argmax(shares):
+            break
+        prefix += (int(np.argmax(shares)),)
+    assert tuple(decode(frames)) == prefix
+    for target in ((1, 1, 2), (1, 1, 1, 2), (1, 1, 1, 1)):
+        expected = -np.log(outputs[target]) if outputs[target] else 0
+        assert float(losses([frames], [torch.tensor(target)])) == pytest.approx(expected, abs=1e-9)
+        assert is_too_long(torch.tensor(target), 6) == (not outputs[target])
+
+
+def test_a_thinly_spread_tag_is_found():
+    assert decode(torch.tensor([[0.95, 0.01, 0.04]] * 25).log()) == [2]
+
+
+def test_the_baseline_is_a_centred_slaney_spectrogram():
+    wave = demo_waves(1)[0]
+    expected = audio_utils.spectrogram(
+        wave.numpy(),
+        audio_utils.window_function(1024, "hann"),
+        1024,
+        320,
+        power=2,
+        mel_filters=audio_utils.mel_filter_bank(513, 80, 0, 8000, 16_000, "slaney", "slaney"),
+        log_mel="log",
+    )
+    found = load("fbank-mlsuperb")([wave])[0][0]
+    assert found.shape == (len(wave) // 320 + 1, 80)
+    assert_close(found, torch.from_numpy(expected.T), atol=0.02, rtol=0)
