@@ -25,8 +25,11 @@ class Ctc(nn.Module):
     def __init__(self, width: int, num_tokens: int) -> None:
         super().__init__()
         self.project = nn.Identity() if width == _FEATURES else nn.Linear(width, _FEATURES)
+        first = nn.Conv2d(1, _WIDTH, 3, stride=2)
+        # DDP warns unless a weight is laid out like its gradient.
+        first.weight.data = first.weight.data.to(memory_format=torch.channels_last)
         self.convolve = nn.Sequential(
-            nn.Conv2d(1, _WIDTH, 3, stride=2),
+            first,
             nn.ReLU(inplace=True),
             nn.Conv2d(_WIDTH, _WIDTH, 3),
             nn.ReLU(inplace=True),
