@@ -32,6 +32,10 @@ METRICS = {
     "within_300ms": Metric("Within 0.3 s", True, "Share of word onsets, averaged over songs"),
     "peak_memory_gb": Metric("Peak memory (GB)", False, "Resident, with the loaded models"),
     "cer": Metric("CER", True, "Character error rate"),
+    "language_cer": Metric("CER by language", True, "ML-SUPERB 2: mean over languages"),
+    "worst_15_cer": Metric("Worst-15 CER", True, "The same over the 15 worst languages"),
+    "cer_deviation": Metric("CER deviation", True, "Its standard deviation over languages"),
+    "language_accuracy": Metric("Accuracy by language", True, "ML-SUPERB 2: mean over languages"),
     "wer": Metric("WER", True, "Word error rate"),
 }
 

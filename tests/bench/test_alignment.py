@@ -6,7 +6,15 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import SHARED_CORPORA, fetch_or_skip, needs_shared, tone, write_audio, write_rows
+from helpers import (
+    SHARED_CORPORA,
+    fetch_or_skip,
+    needs_shared,
+    tone,
+    toy_rows,
+    write_audio,
+    write_rows,
+)
 from praatio import textgrid
 from tiny_models import save_recogniser
 
@@ -15,11 +23,13 @@ from lidbench.bench import align, fuse, predict, run, sweep
 from lidbench.bench.alignment import separation
 from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
 from lidbench.bench.cli import main
+from lidbench.leaderboard.record import read_scores
 from lidbench.leaderboard.site import build_site
 from lidbench.tasks import audio
 from lidbench.tasks.lyrics.text import read_lyrics
 from lidbench.tasks.manifest import read_manifest
 
+SHORT = {"epochs": 1, "batches_per_epoch": 2, "accumulate": 2, "batch_size": 2}
 LYRICS = '[Verse]\n"Abba" =ba, 中\n\nbab 7 aa\n'
 
 
@@ -200,3 +210,13 @@ def test_separated_pieces_join_without_a_seam_or_shift(monkeypatch, demucs_file,
     with separation.Separator(demucs_file, torch.device("cpu")).vocals(path) as stem:
         joined = audio.read(stem)
     assert joined[100:-100] == pytest.approx(audio.read(path)[100:-100], abs=2e-3)
+
+
+def test_a_ctc_run_is_an_acoustic_model(songs, song):
+    rows = [row | {"text": "ab ba"} for row in toy_rows(Path("speech"))]
+    data = write_rows(Path("speech/manifest.csv"), rows)
+    trained = run(task="ml-superb-asr-10min", data=data, upstream="fbank", train=SHORT)["run_dir"]
+    starts = [word["start"] for word in align("1.wav", song[1], run=trained)]
+    result = run(task="lyrics-alignment", data=songs, upstream="fbank", align={"run": trained})
+    assert read_scores(Path(result["run_dir"]), "test")["onsets"][0].to_list() == starts
+    assert build_site([Path("runs")], Path("site")).skipped == []
