@@ -39,7 +39,7 @@ def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         clips = clips.with_columns(
             split=pl.when(pl.Series(chosen)).then(pl.lit(split)).otherwise("split")
         )
-        share = clips["seconds"].filter(pl.Series(chosen)).sum() / clips["seconds"].sum()
+        share = np.average(chosen, weights=clips["seconds"].to_numpy())
         notes.append(
             f"{split} is {share:.0%} of the audio, carved from train by {' or '.join(units)}."
         )
