@@ -193,6 +193,8 @@ def _check_lyrics(config: Config, given: Settings, card: upstreams.Card) -> None
         if config.align != Align():
             raise MeaninglessError(f"task={config.task} takes no align. keys. Leave them out.")
         return
+    if config.align.run and config.precision != "auto":
+        raise MeaninglessError("align.run is used at its own precision. Leave out precision=.")
     if not config.align.run:
         check_recogniser(card)
     kept = {key: value for key, value in given.items() if key.partition(".")[0] in _LYRICS_KEYS}

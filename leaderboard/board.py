@@ -206,7 +206,9 @@ def _ranking(ranking_id: str, split: str, rows: list[Row]) -> Ranking:
     if len(estimates) == len(rows):
         tests = statistics.differences(estimates)
         p = statistics.holm(tests.p)
-        intervals, ranges = map(statistics.interval, estimates), statistics.rank_ranges(p)
+        # No metric is negative, though Student's interval on a few songs can be.
+        intervals = ((max(0.0, low), high) for low, high in map(statistics.interval, estimates))
+        ranges = statistics.rank_ranges(p)
         behind = np.array([np.abs(tests.difference[0]), tests.margin[0], p[0]]).T.tolist()
         gaps = [None, *(Gap(*numbers) for numbers in behind[1:])]
     columns = zip(rows, row_names(rows), intervals, ranks, ranges, gaps, strict=True)
@@ -225,7 +227,9 @@ def _ranking(ranking_id: str, split: str, rows: list[Row]) -> Ranking:
 def _estimate(row: Row, split: str, metric: str) -> statistics.Estimate | None:
     splits = [run.splits[split] for run in row.runs]
     left_out = [each.left_out for each in splits if each.left_out is not None]
-    if len(left_out) < len(splits):
+    if len(left_out) < len(splits) or (
+        len(left_out[0]) < 2 and metric not in statistics.PROPORTIONS
+    ):
         return None
     values = [each.metrics[metric] for each in splits]
     return statistics.estimate(metric, values, left_out, splits[0].summary["clips"])

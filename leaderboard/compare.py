@@ -40,7 +40,8 @@ def compare(run_a: Path, run_b: Path) -> dict[str, dict[str, Any]]:
     if not comparison:
         raise UserError(
             f"{run_a} and {run_b} share no test split with the same clips and a language that "
-            "both were trained on. Compare runs made on the same evaluation data."
+            "both were trained on (for transcription, the same references too). "
+            "Compare runs made on the same evaluation data."
         )
     return comparison
 

@@ -94,6 +94,8 @@ class DataFacts(TypedDict):
     excluded: dict[str, int]
     notes: list[str]
     audit: dict[str, Any]
+    is_ml_superb: NotRequired[bool]
+    """The corpus has ML-SUPERB's training lists and languages."""
     augmentation: NotRequired[dict[str, Any]]
     """The copies that were added to train, and their sources."""
     tokens: NotRequired[list[str]]

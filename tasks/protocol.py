@@ -25,6 +25,8 @@ from .transcripts import REFERENCE, Target, vocabulary, with_references
 from .windows import Cuts, Windows, chunk, cover
 
 MAX_CLASSES = 5000
+# The release has 143; its versions differ by a few. A name, or a part of it, is not the release.
+_ML_SUPERB_LANGUAGES = 140
 MAX_WINDOW_SECONDS = 300
 # Slingua labels Mandarin songs `zh`; speech corpora often say `cmn`. Only ULID joins the two.
 _SAME_IN_ULID = {"cmn": "zho", "zho": "cmn"}
@@ -84,6 +86,7 @@ class _Ledger:
     notes: list[str] = field(default_factory=list)
     excluded: Counter[str] = field(default_factory=Counter)
     official_splits: set[str] = field(default_factory=set)
+    is_ml_superb: bool = False
 
     def keep(self, clips: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:
         kept = clips.filter(condition)
@@ -135,6 +138,8 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
         "notes": list(dict.fromkeys(ledger.notes)),
         "audit": findings,
     }
+    if ledger.is_ml_superb:
+        facts |= {"is_ml_superb": True, "fingerprint": digest([facts["fingerprint"], "ml-superb"])}
     if spec.target:
         train = clips.filter(split="train")
         references = train.get_column(REFERENCE, default=pl.Series([None] * len(train)))
@@ -193,6 +198,7 @@ def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskD
 def _main_corpus(spec: DataSpec, ledger: _Ledger) -> pl.DataFrame:
     task, corpus = TASKS[spec.task], open_corpus(spec.data)
     clips = corpus.clips
+    ledger.is_ml_superb = has_tracks(clips) and clips["language"].n_unique() >= _ML_SUPERB_LANGUAGES
     if task.track and has_tracks(clips):
         listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
         clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")

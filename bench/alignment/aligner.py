@@ -51,6 +51,10 @@ class Aligner:
         else:
             self.recogniser = Checkpoint(upstreams.resolve(upstream), precision, device)
         self.model = AcousticModel(self.recogniser)
+        if not any(map(str.isalpha, self.model.alphabet)):
+            raise UserError(
+                f"{options.run or upstream} writes no letters. Use a run of an ASR task."
+            )
 
     def align(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> Alignment:
         """Times are seconds from the start of the clip."""

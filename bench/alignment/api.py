@@ -18,10 +18,11 @@ from ..resolution import check_recogniser, spelled
 from ..settings import gather, only
 from ..training.ranks import choose_device
 from . import formats
-from .acoustic import Clip
+from .acoustic import Clip, windows
 from .aligner import LEAST_ORDER_GAIN, Aligner, Alignment
 
 DEFAULT_UPSTREAM = "wav2vec2-base-960h"
+_SILENCE_PEAK = 1e-4
 _KEYS = ("upstream", "run", "language", "separate", "precision", "device")
 
 
@@ -47,6 +48,9 @@ def align(
     _check_distinct([audio, lyrics, *writers, *filter(None, [manifest])])
     language = _language(given.get("language"))
     words, clip = read_lyrics(lyrics), Clip(audio, 0, inspect(audio).num_samples)
+
+    if not any(abs(window.wave).max() > _SILENCE_PEAK for window in windows(clip)):
+        raise UserError(f"{audio} is silent, so nothing is sung in it. Check the file.")
 
     alignment = _aligner(given, trust).align(clip, words, language)
     if alignment.fits is False:

@@ -48,9 +48,16 @@ def writer_for(path: Path) -> Callable[[Sequence[TimedWord], float], str]:
 
 
 def manifest(lines: Sequence[Line], audio: str, language: str) -> str:
+    """A leading space keeps a line from being a formula, and reading a manifest drops it."""
     rows = (
         [
-            *(audio, language, line.start, line.end, line.text.lstrip(_FORMULA_STARTS)),
+            *(
+                audio,
+                language,
+                line.start,
+                line.end,
+                " " * (line.text[0] in _FORMULA_STARTS) + line.text,
+            ),
             round(fmean(word["anchored"] for word in line.words), 2),
         ]
         for line in lines
@@ -112,8 +119,18 @@ def _textgrid(words: Sequence[TimedWord], seconds: float) -> str:
 def _without_holes(
     labelled: list[tuple[float, float, str]], seconds: float
 ) -> list[tuple[float, float, str]]:
-    intervals, reached = [], 0.0
+    """Praat has no interval without length, so such a word joins the next label, or the last."""
+    timed, waiting = [], []
     for start, end, text in labelled:
+        waiting.append(text)
+        if end > start:
+            timed.append((start, end, " ".join(waiting)))
+            waiting = []
+    if waiting:
+        start, end, text = timed.pop() if timed else (0.0, seconds, "")
+        timed.append((start, end, " ".join([text, *waiting]).strip()))
+    intervals, reached = [], 0.0
+    for start, end, text in timed:
         intervals += [(reached, start, ""), (start, end, text)]
         reached = end
     return [(a, b, text) for a, b, text in [*intervals, (reached, seconds, "")] if b > a]

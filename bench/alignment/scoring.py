@@ -42,13 +42,16 @@ def score_songs(cell: Cell, data: TaskData) -> None:
         upstream = aligner.recogniser.upstream.facts()
     else:
         upstream = record.read_result(Path(config.align.run or ""))["upstream"]
+    # A transcript cut with the help of the reference must not be ranked with a blind one.
+    is_guided = score is score_transcript and config.align.segment is not False
+    decision = "lyrics-guided ctc" if is_guided else "ctc"
     result: record.Result = {
         "format": record.FORMAT,
         "id": cell.id,
         "run_dir": str(cell.run_dir),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "config": write_config_and_weights(cell, {}),
-        "task": {"name": task.name, "decision": "ctc", "metrics": task.metrics},
+        "task": {"name": task.name, "decision": decision, "metrics": task.metrics},
         "upstream": cast(record.UpstreamFacts, {**upstream, **cell.description}),
         "data": cast(record.DataFacts, data.facts),
         "training": {

@@ -7,17 +7,16 @@ from ...tasks.transcripts import MONO_RUNS
 from ..config import Config
 from ..settings import flatten
 
-_RELEASE = "ml-superb"
 # An entrant chooses the upstream and the learning rate. These are to stay as a blank config's.
 _FIXED = ("layers", "tuning", "pca", "units", "augment", "augmentation", "head_options")
 _FIXED_TRAINING = ("train.minutes", "train.hours")
 
 
-def departures(config: Config, corpus: str) -> list[str]:
+def departures(config: Config, is_release: bool) -> list[str]:
     task = TASKS[config.task]
     if task.defaults["head"] != "ctc":
         return []
-    found = [] if corpus == _RELEASE else ["the data is not the ML-SUPERB release"]
+    found = [] if is_release else ["the data is not the ML-SUPERB release"]
     if config.head != "ctc":
         return [*found, "the head is not ctc"]
     own, blank = flatten(asdict(config)), flatten(asdict(Config()))

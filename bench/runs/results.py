@@ -79,7 +79,7 @@ def write_results(
 def _task_facts(cell: Cell, data: TaskData) -> record.TaskFacts:
     task, decision = TASKS[cell.config.task], "ctc" if data.target else "pooled"
     facts: record.TaskFacts = {"name": task.name, "decision": decision, "metrics": task.metrics}
-    if found := departures(cell.config, data.facts["name"]):
+    if found := departures(cell.config, data.facts.get("is_ml_superb", False)):
         facts["departures"] = found
     return facts
 

@@ -22,8 +22,11 @@ _HEADING = re.compile(
     rf"|chorus|refrain)(?: ?\(?{_TIMES}\)?)?|#+ .*",
     re.IGNORECASE,
 )
-_REPEAT = re.compile(rf"(?:[(\[]{_TIMES}[)\]]|(?<!\S){_TIMES})$", re.IGNORECASE)
-_MARKUP = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<[\d:.]+>|</?[a-z]{1,6}>")
+_REPEAT = re.compile(rf"(?:[(\[]{_TIMES}[)\]]|(?<!\S)(?<!\d ){_TIMES})$", re.IGNORECASE)
+_MARKUP = re.compile(
+    r"\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<[\d:.]+>|</?[a-z]{1,6}(?: \w+=[^<>]*)?>"
+)
+_ENTITY = re.compile(r"&#?\w+;")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _INVISIBLE = re.compile(r"[\u00ad\u200b\u2060\ufeff]|\x1b\[[\d;]*m")
 # Chinese and Japanese have no spaces, so each character is timed; small kana join the one before.
@@ -55,11 +58,12 @@ def read_lyrics(path: Path) -> list[Word]:
 
 
 def parse_lyrics(text: str) -> list[Word]:
-    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", html.unescape(_BREAK.sub("\n", text))))
+    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _BREAK.sub("\n", text))
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
     lines = []
     for typed in text.splitlines():
         line = " ".join(typed.split())
-        if _HEADING.fullmatch(line):
+        if _HEADING.fullmatch(" ".join(_MARKUP.sub(" ", line).split())):
             continue
         repeat = _REPEAT.search(line)
         if words := split_words(_MARKUP.sub(" ", _REPEAT.sub("", line))):

@@ -20,7 +20,7 @@ from tiny_models import save_recogniser
 
 from lidbench import UserError
 from lidbench.bench import align, fuse, predict, run, sweep
-from lidbench.bench.alignment import separation
+from lidbench.bench.alignment import formats, separation
 from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
 from lidbench.bench.cli import main
 from lidbench.leaderboard.record import read_scores
@@ -99,14 +99,14 @@ def test_mistakes_are_named(song, keys, cause):
         align(*song, **keys)
 
 
-@pytest.mark.parametrize(("seconds", "gain"), [(0.001, 1), (0.2, 1), (3, 0)])
-def test_a_short_or_silent_recording_is_no_crash(tiny, song, seconds, gain):
+@pytest.mark.parametrize(
+    ("seconds", "gain", "message"),
+    [(0.001, 1, "cannot be sung"), (0.2, 1, "cannot be sung"), (3, 0, "silent")],
+)
+def test_a_short_or_silent_recording_is_refused(tiny, song, seconds, gain, message):
     write_audio(song[0], gain * tone(300, seconds))
-    if seconds < 1:
-        with pytest.raises(UserError, match="cannot be sung"):
-            align(*song, upstream=tiny)
-    else:
-        assert len(align(*song, upstream=tiny)) == 6
+    with pytest.raises(UserError, match=message):
+        align(*song, upstream=tiny)
 
 
 def test_windows_keep_the_clock_of_a_recogniser_that_loses_frames(tmp_path):
@@ -220,3 +220,9 @@ def test_a_ctc_run_is_an_acoustic_model(songs, song):
     result = run(task="lyrics-alignment", data=songs, upstream="fbank", align={"run": trained})
     assert read_scores(Path(result["run_dir"]), "test")["onsets"][0].to_list() == starts
     assert build_site([Path("runs")], Path("site")).skipped == []
+
+
+def test_a_textgrid_keeps_words_that_got_no_time():
+    spans = {"one": (0, 1), "two": (1, 1), "three": (1, 2), "four": (2, 2)}
+    words = [{"word": w, "start": a, "end": b, "line": 1} for w, (a, b) in spans.items()]
+    assert 'text = "two three four"' in formats.writer_for(Path("a.TextGrid"))(words, 3)

@@ -114,7 +114,7 @@ def test_the_packaged_sweep_follows_the_recipe():
         batches = 15_000 if config.mono else 300_000 if "10min" in config.task else 600_000
         assert train.epochs * train.batches_per_epoch == batches
         assert (train.lr, train.batch_size, train.accumulate, train.average) == (1e-4, 8, 4, 5)
-        assert (config.layer_norm, departures(config, "ml-superb")) == (False, [])
+        assert (config.layer_norm, departures(config, True)) == (False, [])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,14 @@ def test_the_packaged_sweep_follows_the_recipe():
 )
 def test_only_the_rate_may_change(key):
     config = resolve(gather(["data=x", "upstream=mms-300m", "task=ml-superb-asr-1h", key], {}))
-    assert departures(config, "ml-superb") == [key] * ("lr" not in key)
+    assert departures(config, True) == [key] * ("lr" not in key)
+
+
+def test_a_part_of_the_release_is_not_the_release(release, runs, monkeypatch):
+    assert "the data is not the ML-SUPERB release" in runs["lid-10min"]["task"]["departures"]
+    monkeypatch.setattr("lidbench.tasks.protocol._ML_SUPERB_LANGUAGES", 2)
+    whole = short_run(release, "ml-superb-lid-10min")
+    assert not any("release" in departure for departure in whole["task"]["departures"])
 
 
 def test_sorted_batches_cover_train_and_resume_anywhere(release, tmp_path):

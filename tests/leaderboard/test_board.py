@@ -189,7 +189,8 @@ def test_the_superb_score_reproduces_the_14_published_ones():
     sources = yaml.safe_load((Path(leaderboard.__file__).parent / "published.yaml").read_bytes())
     tasks = ["mono", "asr", "asr", "lid", "joint", "joint", "joint"]
     errors = []
-    for table in sources[1]["tables"]:
+    tables = [table for source in sources for table in source["tables"]]
+    for table in (table for table in tables if table["rows"][0][0] == "FBANK"):
         columns = [
             Column(
                 task, "CER" not in table["columns"][n], {row[0]: row[n] for row in table["rows"]}

@@ -80,3 +80,16 @@ def test_transcript_scores_pool_as_jiwer_does():
     for name, theirs in (("wer", jiwer.wer), ("cer", jiwer.cer)):
         ours = np.average([s[name] for s in scores], weights=[s[f"{name}_weight"] for s in scores])
         assert ours == pytest.approx(theirs(said, heard))
+
+
+@pytest.mark.parametrize(
+    ("typed", "sung"),
+    [
+        ("rock&regret &amp; me&not", "rock&regret & me&not"),
+        ("I drive a 4 x 4", "I drive a 4 x 4"),
+        ('<span class="x">hello</span>', "hello"),
+        ("<i>Chorus:</i>\n[00:01.00]Chorus:\nla", "la"),
+    ],
+)
+def test_what_only_looks_like_markup_is_sung_and_wrapped_headings_are_not(typed, sung):
+    assert " ".join(word.text for word in parse_lyrics(typed)) == sung
