@@ -19,7 +19,8 @@ def frame_linear(frames: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     ):
-        return _OneDnnLinear.apply(frames, weight.contiguous(), bias)
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()  # either order will do
+        return _OneDnnLinear.apply(frames, dense, bias)
     return functional.linear(frames, weight, bias)
 
 

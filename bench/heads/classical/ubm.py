@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ....tasks.progress import progress
 from ...transforms.units import uniform_sample
@@ -15,7 +16,7 @@ FRAMES_PER_GAUSSIAN = 1000
 VARIANCE_FLOOR = 0.01
 """As a share of the variance of all frames."""
 _ITERATIONS, _ITERATIONS_WHILE_GROWING = 20, 4
-_BLOCK_SCORES = 2**18
+_BLOCK_SCORES = 2**19
 """Frames times Gaussians that stay in a CPU's cache between the steps of a block."""
 _LEAST_LOG2_RATIO = -60.0
 """Smaller posteriors change no sum, and would become denormal numbers, which are slow."""
@@ -78,17 +79,18 @@ class Ubm(nn.Module):
         """Update from standardised frames; return their mean log-likelihood before the update."""
         weight, bias = self._affine(self.means)
         log_likelihood = frames.new_zeros((), dtype=torch.float64)
-        counts = torch.zeros_like(bias, dtype=torch.float64)
-        moments = torch.zeros_like(weight.T, dtype=torch.float64)
+        moments = weight.new_zeros(weight.shape[1] + 1, len(bias), dtype=torch.float64)
         block_frames = max(_BLOCK_SCORES // len(bias), 1024) if frames.is_cpu else 2**16
         for block in frames.split(block_frames):
             powers = _powers(block)
-            posteriors, frame_scores = _posteriors(powers, weight, bias)
+            ratios, totals, frame_scores = _likelihoods(powers, weight, bias)
             log_likelihood += frame_scores.sum()
-            counts += posteriors.sum(dim=1)
-            moments += frame_linear(powers.T, posteriors)
+            # Dividing the narrower factor spares a pass over the ratios; the ones give the counts.
+            scaled = functional.pad(powers, (0, 1), value=1).div_(totals)
+            moments += frame_linear(scaled.T, ratios.T)
 
-        means, squares = (moments / counts).T.chunk(2, dim=1)
+        counts = moments[-1]
+        means, squares = (moments[:-1] / counts).T.chunk(2, dim=1)
         variances = (squares - means.square()).clamp(min=VARIANCE_FLOOR)
         is_used = counts[:, None] > _LEAST_COUNT
         self.weights.copy_(counts / counts.sum())
@@ -103,10 +105,10 @@ class Ubm(nn.Module):
         offsets from each Gaussian's mean in its standard deviations.
         """
         frames, lengths = self._packed(clips)
-        posteriors, _ = _posteriors(_powers(frames), *self._affine(self.means))
-        by_clip = list(zip(posteriors.split(lengths, dim=1), frames.split(lengths), strict=True))
-        counts = torch.stack([shares.sum(dim=1) for shares, _ in by_clip])
-        sums = torch.stack([shares @ own for shares, own in by_clip])
+        ratios, totals, _ = _likelihoods(_powers(frames), *self._affine(self.means))
+        by_clip = list(zip(ratios.div_(totals).split(lengths), frames.split(lengths), strict=True))
+        counts = torch.stack([shares.sum(dim=0) for shares, _ in by_clip])
+        sums = torch.stack([shares.T @ own for shares, own in by_clip])
         return counts, (sums - counts[..., None] * self.means) * self.variances.rsqrt()
 
     def log_likelihoods(self, clips: list[Tensor], offsets: Tensor) -> Tensor:
@@ -117,7 +119,7 @@ class Ubm(nn.Module):
         frames, lengths = self._packed(clips)
         powers = _powers(frames)
         by_model = [
-            _posteriors(powers, *self._affine(means))[1]
+            _likelihoods(powers, *self._affine(means))[2]
             for means in self.means + offsets * self.variances.sqrt()
         ]
         scores = torch.stack(by_model, dim=1).double()
@@ -147,9 +149,9 @@ def _powers(frames: Tensor) -> Tensor:
     return torch.cat([frames, frames.square()], dim=1)
 
 
-def _posteriors(powers: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The posteriors as `(gaussians, frames)`, and each frame's log-likelihood in nats."""
-    scores = frame_linear(weight, powers).add_(bias[:, None])
-    peaks = scores.amax(dim=0)
-    totals = scores.sub_(peaks).clamp_(min=_LEAST_LOG2_RATIO).exp2_().sum(dim=0)
-    return scores.mul_(1 / totals), peaks * math.log(2) + totals.log()
+def _likelihoods(powers: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`(frames, gaussians)` ratios to a frame's likeliest, their sums, and its log-likelihood."""
+    scores = frame_linear(powers, weight, bias)
+    peaks = scores.amax(dim=1, keepdim=True)
+    totals = scores.sub_(peaks).clamp_(min=_LEAST_LOG2_RATIO).exp2_().sum(dim=1, keepdim=True)
+    return scores, totals, (peaks * math.log(2) + totals.log())[:, 0]
