@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from .. import UserError
-from ..leaderboard import record
+from ..leaderboard import layout, record
 from ..tasks import audio
 from ..tasks.index import index_audio
 from ..tasks.manifest import COLUMNS
@@ -94,11 +94,11 @@ def _hear_fused(
         if key.startswith("members.") or (key in ("upstream", "head") and len(members) > 1):
             names = [f"{p}KEY for {m['upstream']}" for p, m in zip(prefixes, members, strict=True)]
             raise UserError.listing(f"{key}= names no member of this fusion", names, "Use one.")
-    fuser, heard = Fuser.load(run_dir / record.WEIGHTS_FILE), []
+    fuser, heard = Fuser.load(run_dir / layout.WEIGHTS_FILE), []
     for number, (prefix, member) in enumerate(zip(prefixes, members, strict=True), start=1):
         own = {k.removeprefix(prefix): v for k, v in overrides.items() if k.startswith(prefix)}
         try:
-            heard.append(hear(record.member_dir(run_dir, number), shared | own))
+            heard.append(hear(layout.member_dir(run_dir, number), shared | own))
         except UserError as error:
             raise UserError(
                 f"{error}\nThis came from member {number} ({member['upstream']}); "

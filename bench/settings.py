@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from .. import UserError
+from ..leaderboard.layout import RESULT_FILE
 from ..tasks.files import read_text
 
 Settings = dict[str, Any]
@@ -81,6 +82,6 @@ def _read(name: str) -> Settings:
         raise UserError(f"{path} holds no settings. Write lines such as 'upstream: fbank'.")
     # A run's own config finds that run again, wherever its folder now lies.
     beside = (
-        {"out": str(path.absolute().parents[1])} if path.with_name("result.json").exists() else {}
+        {"out": str(path.absolute().parents[1])} if path.with_name(RESULT_FILE).exists() else {}
     )
     return beside | flatten(document)

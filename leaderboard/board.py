@@ -11,8 +11,9 @@ import numpy as np
 from .. import UserError
 from ..tasks.files import digest
 from . import statistics
+from .layout import RESULT_FILE
 from .naming import Name, row_names
-from .record import RESULT_FILE, Result, SplitFacts, ranking_metric
+from .record import Result, SplitFacts, ranking_metric
 from .rows import Row, grouped, to_rows
 from .runs import load_runs, without_folders
 from .summary import Summary

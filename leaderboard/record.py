@@ -1,12 +1,4 @@
-"""The run folder: what a finished run stores, and all that the leaderboard reads.
-
-result.json               a `Result`; written last, so its presence means the run is whole
-config.yaml               the resolved config; `lidbench run config.yaml` repeats the run
-scores/<split>.parquet    one row per clip, see `score_table`
-summaries/<split>.json    a `Summary` of those scores; beside it, .parquet has a row per group
-weights.safetensors       what was trained
-members/<number>/         in a fusion, a copy of each run that it fuses
-"""
+"""The run record: what a finished run stores in the files of `layout`, and how it is read."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,15 +12,19 @@ import polars as pl
 from .. import UserError
 from ..tasks import detection, metrics
 from ..tasks.files import atomic, read_text, write_json
+from .layout import (  # noqa: F401
+    ATTRIBUTION_FILE,
+    CONFIG_FILE,
+    MEMBERS_FOLDER,
+    RESULT_FILE,
+    WEIGHTS_FILE,
+    scores_path,
+    summary_paths,
+)
 from .scores import LOG_PROBABILITY_PREFIX, Scores
 from .summary import Summary, summarise_split
 
 FORMAT = 1
-RESULT_FILE = "result.json"
-CONFIG_FILE = "config.yaml"
-WEIGHTS_FILE = "weights.safetensors"
-ATTRIBUTION_FILE = "attribution.json"
-MEMBERS_FOLDER = "members"
 UNRANKED_SPLITS = ("train", "dev")
 
 LOGISTICS_KEYS = frozenset(
@@ -246,14 +242,14 @@ def summarise(scores: pl.DataFrame, languages: Sequence[str]) -> dict[str, Any]:
 def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) -> None:
     """Finish a run folder that already holds its config and weights."""
     for split, table in scores.items():
-        with atomic(_scores_path(run_dir, split)) as scratch:
+        with atomic(scores_path(run_dir, split)) as scratch:
             table.write_parquet(scratch)
         if split not in UNRANKED_SPLITS:
             summary, left_out = _summarise_split(table, result)
-            summary_path, groups_path = _summary_paths(run_dir, split)
+            summary_path, groups_path = summary_paths(run_dir, split)
             with atomic(groups_path) as scratch:
                 left_out.write_parquet(scratch)
-            scores_bytes = _scores_path(run_dir, split).stat().st_size
+            scores_bytes = scores_path(run_dir, split).stat().st_size
             write_json(summary_path, {**summary, "scores_bytes": scores_bytes})
     write_json(run_dir / RESULT_FILE, result)
 
@@ -275,16 +271,11 @@ def read_result(run_dir: Path) -> Result:
 
 
 def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
-    path = _scores_path(run_dir, split)
+    path = scores_path(run_dir, split)
     try:
         return pl.read_parquet(path, glob=False)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
-
-
-def member_dir(run_dir: Path, number: int) -> Path:
-    """Where a fusion keeps its copy of a member. They are numbered from 1."""
-    return run_dir / MEMBERS_FOLDER / str(number)
 
 
 def scored_lyrics(result: Result) -> bool:
@@ -298,21 +289,13 @@ def ranking_metric(result: Result) -> str:
 
 def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
     """A split's summary and its rows per group. The scores are read only if these are stale."""
-    summary_path, groups_path = _summary_paths(run_dir, split)
+    summary_path, groups_path = summary_paths(run_dir, split)
     with suppress(OSError, ValueError, KeyError, pl.exceptions.PolarsError):
         summary = json.loads(summary_path.read_bytes())
-        if summary.pop("scores_bytes") == _scores_path(run_dir, split).stat().st_size:
+        if summary.pop("scores_bytes") == scores_path(run_dir, split).stat().st_size:
             return summary, pl.read_parquet(groups_path, glob=False)
     return _summarise_split(read_scores(run_dir, split), result)
 
 
 def _summarise_split(table: pl.DataFrame, result: Result) -> tuple[Summary, pl.DataFrame]:
     return summarise_split(Scores(table, result["data"]["languages"]), result["task"]["metrics"])
-
-
-def _summary_paths(run_dir: Path, split: str) -> tuple[Path, Path]:
-    return run_dir / "summaries" / f"{split}.json", run_dir / "summaries" / f"{split}.parquet"
-
-
-def _scores_path(run_dir: Path, split: str) -> Path:
-    return run_dir / "scores" / f"{split}.parquet"

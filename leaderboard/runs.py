@@ -16,7 +16,7 @@ import polars as pl
 
 from .. import UserError
 from ..tasks.files import read_text
-from . import record
+from . import layout, record
 from .record import Attribution, Result
 from .summary import Summary
 
@@ -63,11 +63,11 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
             skipped[folder] = str(error)
             continue
         try:
-            attribution = _read_attribution(folder / record.ATTRIBUTION_FILE)
+            attribution = _read_attribution(folder / layout.ATTRIBUTION_FILE)
         except (UserError, *_FAULTS) as error:
             attribution = None
-            skipped[folder / record.ATTRIBUTION_FILE] = (
-                f"{folder / record.ATTRIBUTION_FILE} is damaged ({error}). "
+            skipped[folder / layout.ATTRIBUTION_FILE] = (
+                f"{folder / layout.ATTRIBUTION_FILE} is damaged ({error}). "
                 "The run is ranked without it; repeat `lidbench attribute`."
             )
         result["metrics"] = {}
@@ -85,7 +85,7 @@ def read_checked_result(folder: Path) -> Result:
         if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
             raise ValueError(f"data.splits lacks {min(missing)}")
     except ValueError as error:
-        raise _damaged(folder / record.RESULT_FILE, error) from error
+        raise _damaged(folder / layout.RESULT_FILE, error) from error
     return result
 
 
@@ -102,7 +102,7 @@ def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
             raise UserError(f"{top} is not a folder. Give the folder that holds your runs.")
         for folder, subfolders, files in os.walk(top, followlinks=True):
             real = os.path.realpath(folder)
-            is_new, is_run = real not in visited, record.RESULT_FILE in files
+            is_new, is_run = real not in visited, layout.RESULT_FILE in files
             visited.add(real)
             inside = subfolders if is_new and not is_run else []
             subfolders[:] = sorted(name for name in inside if not name.startswith("."))
@@ -113,7 +113,7 @@ def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
 def read_members(folder: Path, result: Result) -> list[Result]:
     """The results of the runs that a fusion holds; none for any other run."""
     count = len(result["fusion"]["members"]) if "fusion" in result else 0
-    members = [read_checked_result(record.member_dir(folder, n + 1)) for n in range(count)]
+    members = [read_checked_result(layout.member_dir(folder, n + 1)) for n in range(count)]
     for member in members:
         member["metrics"] = {split: _numbers(own) for split, own in member["metrics"].items()}
     return members

@@ -17,7 +17,7 @@ from .. import __version__
 from ..tasks import audio
 from ..tasks.files import digest
 from ..tasks.progress import duration
-from . import charts, details, naming, record, rows, statistics, wording
+from . import charts, details, layout, naming, rows, statistics, wording
 from .board import Board, Contest, Entry, Ranking, load_board
 from .exports import export_files, ranked_rows
 from .ml_superb import suites
@@ -98,7 +98,7 @@ def _write_row_pages(folder: SiteFolder, contest: Contest, embed_audio: bool) ->
             (path.stat().st_size, path.stat().st_mtime_ns)
             for trial in row.trials
             for run in trial
-            for path in (run.folder / record.RESULT_FILE, run.folder / record.ATTRIBUTION_FILE)
+            for path in (run.folder / layout.RESULT_FILE, run.folder / layout.ATTRIBUTION_FILE)
             if path.exists()
         ]
         shown = [(ranking.id, ranking.facts, entry.name) for ranking, entry in places]

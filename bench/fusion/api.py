@@ -11,7 +11,7 @@ from typing import Any, cast
 import yaml
 
 from ... import UserError, __version__
-from ...leaderboard import record
+from ...leaderboard import layout, record
 from ...leaderboard.board import slug
 from ...leaderboard.naming import fusion_name
 from ...leaderboard.scores import LOG_PROBABILITY_PREFIX, Scores
@@ -41,9 +41,9 @@ def fuse(*runs: str | Path, **keys: Any) -> record.Result:
 
     # The leaderboard skips dot-folders, so it never sees the copies of an unfinished fusion.
     scratch = out_dir / f".{run_dir.name}.partial"
-    if not (run_dir / record.RESULT_FILE).exists():
+    if not (run_dir / layout.RESULT_FILE).exists():
         with waiting_lock(out_dir / ".cells" / f"{run_id}.lock", run_dir.name):
-            if not (run_dir / record.RESULT_FILE).exists():
+            if not (run_dir / layout.RESULT_FILE).exists():
                 shutil.rmtree(scratch, ignore_errors=True)
                 _make(members, run_id, run_dir, scratch)
                 shutil.rmtree(run_dir, ignore_errors=True)
@@ -56,7 +56,7 @@ def fuse(*runs: str | Path, **keys: Any) -> record.Result:
 def _beside(run_dir: Path) -> Path:
     """Inside another run, where a fusion keeps its members, the leaderboard would not look."""
     holder = run_dir.parent.parent
-    return holder.parent if (holder / record.RESULT_FILE).exists() else run_dir.parent
+    return holder.parent if (holder / layout.RESULT_FILE).exists() else run_dir.parent
 
 
 def _name(members: Sequence[Member]) -> str:
@@ -122,18 +122,18 @@ def _make(members: Sequence[Member], run_id: str, run_dir: Path, scratch: Path) 
         },
     }
     for number, member in enumerate(members, start=1):
-        _copy(member.folder, record.member_dir(scratch, number))
+        _copy(member.folder, layout.member_dir(scratch, number))
     config = yaml.safe_dump(result["config"], sort_keys=False, allow_unicode=True)
-    (scratch / record.CONFIG_FILE).write_text(config, "utf-8")
-    fitted.fuser.save(scratch / record.WEIGHTS_FILE)
+    (scratch / layout.CONFIG_FILE).write_text(config, "utf-8")
+    fitted.fuser.save(scratch / layout.WEIGHTS_FILE)
     record.write_run(scratch, result, tables)
 
 
 def _copy(run_dir: Path, target: Path) -> None:
     """Only what a run itself wrote, and without its permissions, which may be read-only."""
-    if not (run_dir / record.WEIGHTS_FILE).exists():
-        say(f"{run_dir} has no {record.WEIGHTS_FILE}: the fusion is ranked, but cannot predict.")
-    files = (record.RESULT_FILE, record.CONFIG_FILE, record.WEIGHTS_FILE, "scores/*.parquet")
+    if not (run_dir / layout.WEIGHTS_FILE).exists():
+        say(f"{run_dir} has no {layout.WEIGHTS_FILE}: the fusion is ranked, but cannot predict.")
+    files = (layout.RESULT_FILE, layout.CONFIG_FILE, layout.WEIGHTS_FILE, "scores/*.parquet")
     for path in (path for pattern in (*files, "summaries/*") for path in run_dir.glob(pattern)):
         copy = target / path.relative_to(run_dir)
         copy.parent.mkdir(parents=True, exist_ok=True)

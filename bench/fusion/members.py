@@ -9,7 +9,7 @@ import polars as pl
 import xxhash
 
 from ... import UserError
-from ...leaderboard import record
+from ...leaderboard import layout, record
 from ...leaderboard.rows import choice_key, system_key
 from ...leaderboard.runs import read_checked_result
 from ...leaderboard.scores import Scores
@@ -41,7 +41,7 @@ def read_members(folders: Sequence[Path]) -> list[Member]:
         if "fusion" in result:
             raise UserError(
                 f"{folder} is itself a fusion or a calibration, and has used up dev. "
-                f"Fuse its members instead: {folder / record.MEMBERS_FOLDER}/*"
+                f"Fuse its members instead: {folder / layout.MEMBERS_FOLDER}/*"
             )
         if result["task"]["decision"] == "ctc":
             raise UserError(f"{folder} decodes with CTC and has no scores to fuse. Leave it out.")

@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import save_file
 
 from ... import __version__
-from ...leaderboard import record
+from ...leaderboard import layout, record
 from ...tasks.definitions import TASKS
 from ...tasks.files import atomic
 from ...tasks.protocol import TaskData
@@ -110,13 +110,13 @@ def _training_facts(
 def write_config_and_weights(cell: Cell, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Returns the config as a result records it."""
     config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
-    with atomic(cell.run_dir / record.CONFIG_FILE) as scratch:
+    with atomic(cell.run_dir / layout.CONFIG_FILE) as scratch:
         portable = {key: value for key, value in config.items() if key not in _LOCAL_KEYS}
         scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
-    with atomic(cell.run_dir / record.WEIGHTS_FILE) as scratch:
+    with atomic(cell.run_dir / layout.WEIGHTS_FILE) as scratch:
         save_file(weights, scratch)
         # safetensors writes for its owner alone; a run is read by whoever may read its config.
-        scratch.chmod((cell.run_dir / record.CONFIG_FILE).stat().st_mode)
+        scratch.chmod((cell.run_dir / layout.CONFIG_FILE).stat().st_mode)
     return config
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from scipy.special import log_softmax
 
-from lidbench.leaderboard import record
+from lidbench.leaderboard import layout, record
 from lidbench.tasks.files import digest, write_json
 
 LANGUAGES = ("eng", "fra", "ita", "rus", "spa")
@@ -134,7 +134,7 @@ def add_attribution(run_dir, states, peak, languages=LANGUAGES):
         return (np.exp(-((np.arange(states) - centre) ** 2) / (states / 2)) - 0.04).tolist()
 
     write_json(
-        run_dir / record.ATTRIBUTION_FILE,
+        run_dir / layout.ATTRIBUTION_FILE,
         {
             "states": list(range(states)), "splits": ["test"], "clips": 200,
             "target": "the true logit minus the mean logit", "baseline": "all states zero",
