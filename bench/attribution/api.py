@@ -14,7 +14,6 @@ from ...tasks.augmentation import AugmentationSpec
 from ...tasks.files import write_json
 from ...tasks.protocol import prepare
 from ...tasks.windows import Windows
-from ..ctc.decoding import decode
 from ..ctc.transcription import whole_or_parts
 from ..features.cache import FeatureCache
 from ..features.feeds import LiveFeed
@@ -22,6 +21,7 @@ from ..features.planning import Demand, need_of, open_feed
 from ..prediction import index_files
 from ..runs.restore import Restored, restore
 from ..settings import flatten
+from ..training.ctc_decoding import decode
 from ..training.scoring import score
 from . import gradients
 from .layers import attribute_layers

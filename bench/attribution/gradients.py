@@ -12,7 +12,7 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import Tensor
 
-from ..ctc.decoding import losses
+from ..training.ctc_decoding import losses
 from ..training.system import System
 
 TARGET = "the true language's logit minus the mean logit"

@@ -13,8 +13,8 @@ from ...leaderboard.record import Attribution
 from ...tasks.progress import progress
 from ...tasks.protocol import TaskData
 from ...tasks.splits import subset
-from ..ctc.objective import Transcription
 from ..features.feeds import Feed
+from ..training.ctc_objective import Transcription
 from ..training.scoring import scoring_batches
 from ..training.system import System
 from . import gradients

@@ -1,1 +1,1 @@
-"""Training with CTC: targets, decoding, and a finished run as a recogniser."""
+"""A finished CTC run as a recogniser, and what it writes for any audio."""

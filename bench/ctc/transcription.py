@@ -13,7 +13,7 @@ from ...tasks.progress import progress
 from ...tasks.transcripts import Target, tag
 from ...tasks.windows import Windows
 from ..runs.restore import Restored
-from .decoding import decode
+from ..training.ctc_decoding import decode
 from .recogniser import Recogniser
 
 # Heads train on utterances; a longer recording is heard in parts, which also bounds the memory.

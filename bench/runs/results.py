@@ -17,11 +17,11 @@ from ...leaderboard import layout, record
 from ...tasks.definitions import TASKS
 from ...tasks.files import atomic
 from ...tasks.protocol import TaskData
-from ..ctc.recipe import departures
 from ..features.feeds import Feed
 from ..training.learner import Learner
 from ..training.objective import objective_of
 from .cell import Cell
+from .recipe import departures
 from .variants import variant
 
 _LIBRARIES = ("torch", "transformers", "lightning", "numpy", "soundfile", "soxr", "av")

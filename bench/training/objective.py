@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from ...leaderboard import record
 from ...tasks.protocol import TaskData
-from ..ctc.objective import Transcription
 from ..errors import RunError
 from ..features.states import States
+from .ctc_objective import Transcription
 from .scoring import Loss, class_scores
 from .system import System
 

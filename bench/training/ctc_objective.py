@@ -14,9 +14,9 @@ from ...tasks.error_rates import ctc_metrics, errors
 from ...tasks.protocol import TaskData
 from ...tasks.transcripts import REFERENCE, UNKNOWN, Target
 from ..features.states import States
-from ..training.scoring import Loss
-from ..training.system import System
-from .decoding import decode, is_too_long, losses
+from .ctc_decoding import decode, is_too_long, losses
+from .scoring import Loss
+from .system import System
 
 _OUTPUT = np.dtype([("loss", float), ("too_long", bool), ("tokens", object)])
 
