@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,21 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file does: ctime also moves when a copy restores the old mtime."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` once the block has finished writing it."""
+    """Yield a scratch path that replaces `path` once the block has finished writing it.
+
+    A refusal by the system, such as a full disk, is an OSError that names `path`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -39,7 +52,27 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except Exception as error:
+        if number := _errno_of_write(error, scratch):
+            raise OSError(number, os.strerror(number), str(path)) from error
+        raise
     finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def _errno_of_write(error: Exception, scratch: Path) -> int | None:
+    """torch raises its own error on top of the system's; polars and safetensors only quote it."""
+    cause = error.__context__ if isinstance(error, RuntimeError) else error
+    if isinstance(cause, OSError) and cause.errno:
+        return cause.errno if str(cause.filename or scratch) == str(scratch) else None
+    quoted = re.search(r"\(os error (\d+)\)", str(error))
+    return int(quoted[1]) if quoted else None
+
+
+def remove_scratch(folder: Path, name: str = "*") -> None:
+    """Remove what killed processes left of `atomic` writes. The caller knows that none is alive."""
+    for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
         scratch.unlink(missing_ok=True)
 
 
