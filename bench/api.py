@@ -7,7 +7,7 @@ from typing import Any
 from .. import UserError, upstreams
 from ..leaderboard.record import Result, read_result
 from ..tasks.progress import say
-from ..upstreams.sources import is_plugin, pending_download
+from ..upstreams.sources import pending_download
 from .errors import RunError
 from .heads import head_of
 from .resolution import resolve
@@ -19,9 +19,9 @@ from .sweeps.plan import Plan, make_cell, make_plan, prepare_data
 from .tracking import track
 
 
-def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
+def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> Result:
     """Train and score one system, or return the same run if it exists. Gives its result.json."""
-    config = resolve(gather(arguments, keys))
+    config = resolve(gather(arguments, keys, trust))
     card = upstreams.resolve(config.upstream)
     head_of(config)
     slurm.check_available(config)
@@ -30,19 +30,20 @@ def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
         say(f"Fetching {download}.")
     located = upstreams.locate(card)
     cell = make_cell(config, card.name, located.fingerprint, datas[config.data_spec])
+    plan = Plan(config, [cell], [cell.slot])
+    is_here = config.launcher == "local" and config.devices == 1
+    if not is_here:
+        local.recheck_plugins(plan)
     cell.enter()
 
-    is_here = config.launcher == "local" and config.devices == 1
-    # Only running a plugin shows whether it still is what it was.
-    if cell.is_done and not (is_here and is_plugin(card)):
+    if cell.is_done and not (is_here and cell.may_vary):
         say(f"This run is already finished: {cell.run_dir}")
     elif is_here:
-        from .runs.job import carry_out
+        from .job import carry_out
 
         for error in carry_out([cell], [cell], located=located, datas=datas).values():
             raise error
     else:
-        plan = Plan(config, [cell], [cell.slot])
         if config.launcher == "slurm":
             slurm.launch(plan, closes=False, wait=True)
         else:
@@ -55,7 +56,11 @@ def run(*arguments: str | Path | Mapping, **keys: Any) -> Result:
 
 
 def sweep(
-    *arguments: str | Path | Mapping, dry_run: bool = False, fetch_only: bool = False, **keys: Any
+    *arguments: str | Path | Mapping,
+    dry_run: bool = False,
+    fetch_only: bool = False,
+    trust: bool = False,
+    **keys: Any,
 ) -> dict[str, Any]:
     """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
 
@@ -64,7 +69,7 @@ def sweep(
     """
     if dry_run and fetch_only:
         raise UserError("Choose either --dry-run or --fetch-only.")
-    grid = expand_grid(gather(arguments, keys))
+    grid = expand_grid(gather(arguments, keys, trust))
     for cell in grid.left_out:
         say(f"Left out {cell['cell']}: {cell['reason']}")
     if dry_run:
@@ -77,6 +82,7 @@ def sweep(
     plan = make_plan(grid)
     if fetch_only:
         return _outcome(plan, grid)
+    local.recheck_plugins(plan)
     for cell in plan.cells:
         cell.enter()
     if config.launcher == "slurm" and plan.stages():

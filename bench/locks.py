@@ -1,5 +1,6 @@
 """File locks, which the system frees when their process dies."""
 
+import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,15 @@ from ..tasks.progress import say
 
 
 def is_locked(path: Path) -> bool:
-    """Whether a living process holds this lock."""
+    """Whether a living process holds this lock. Writes nothing, and others may ask meanwhile."""
     try:
-        with FileLock(path, blocking=False):
-            return False
-    except Timeout:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+    except BlockingIOError:
         return True
+    return False
 
 
 @contextmanager

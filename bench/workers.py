@@ -1,15 +1,20 @@
 """Running a function in fresh processes, so that its crash cannot take the caller along."""
 
 import os
+import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import cloudpickle
+
+from .errors import is_explained, reason
 
 RENDEZVOUS_VARIABLE = "LIDBENCH_RENDEZVOUS"
 NUM_RANKS_VARIABLE = "LIDBENCH_NUM_RANKS"  # Lightning deletes WORLD_SIZE when it has finished
@@ -23,34 +28,49 @@ def call_in_workers(
     stop: threading.Event,
 ) -> int:
     """Call `function` once on each rank. Return 0, or the exit status of the first that failed."""
-    with tempfile.TemporaryDirectory(prefix="lidbench-") as folder:
-        task = Path(folder, "task")
-        task.write_bytes(cloudpickle.dumps((sys.path, cloudpickle.dumps(function))))
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, task],
-                env=os.environ | dict(environment) | _rank_variables(rank, num_ranks, folder),
-                stdin=subprocess.PIPE,
-                stdout=2,  # stdout is for the caller's result alone, whatever a plugin prints
-            )
-            for rank in range(num_ranks)
-        ]
-        try:
-            while not stop.is_set():
-                statuses = [process.poll() for process in processes]
-                if any(statuses) or None not in statuses:
-                    return next(filter(None, statuses), 0)
-                time.sleep(_POLL_SECONDS)
-            return 1
-        finally:
-            for process in processes:
-                process.kill()
-                process.communicate()
+    task = pickle.dumps((sys.path, cloudpickle.dumps(function)))
+    with ExitStack() as stack:
+        variables: list[dict[str, str]] = [{}]
+        if num_ranks > 1:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lidbench-"))
+            variables = [_rank_variables(rank, num_ranks, folder) for rank in range(num_ranks)]
+        processes = [_start({**os.environ, **environment, **own}, stack) for own in variables]
+        for process in processes:
+            assert process.stdin
+            with suppress(BrokenPipeError):  # it has died, as its status will tell
+                process.stdin.write(task)
+                process.stdin.flush()
+        while not stop.is_set():
+            statuses = [process.poll() for process in processes]
+            if any(statuses) or None not in statuses:
+                return next(filter(None, statuses), 0)
+            time.sleep(_POLL_SECONDS)
+        return 1
+
+
+def _start(environment: dict[str, str], stack: ExitStack) -> subprocess.Popen[bytes]:
+    # The worker inherits the block, so Ctrl-C waits until it can end it without a traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=2,  # stdout is for the caller's result alone, whatever a plugin prints
+        )
+        stack.callback(_end, process)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with suppress(BrokenPipeError):
+        process.communicate()
 
 
 def _rank_variables(rank: int, num_ranks: int, folder: str) -> dict[str, str]:
-    if num_ranks == 1:
-        return {}
     # All ranks are on this machine, so their sockets need not listen beyond it.
     loopback = "lo" if sys.platform == "linux" else "lo0"
     return {
@@ -68,10 +88,22 @@ def _exit_with_caller(pipe: int) -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_caller, args=[0], daemon=True).start()
-    sys.path[:], pickled = cloudpickle.loads(Path(sys.argv[1]).read_bytes())
+def _serve() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     try:
-        cloudpickle.loads(pickled)()
-    except KeyboardInterrupt:
-        sys.exit(130)
+        sys.path[:], pickled = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the caller has died already
+        sys.exit(1)
+    threading.Thread(target=_exit_with_caller, args=[0], daemon=True).start()
+    try:
+        pickle.loads(pickled)()
+    except Exception as error:
+        if not is_explained(error):
+            raise
+        sys.exit(reason(error))
+
+
+if __name__ == "__main__":
+    _serve()

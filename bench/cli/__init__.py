@@ -1,6 +1,6 @@
 """The `lidbench` command. Each command imports what it needs when it runs, so help is instant.
 
-Exit 0: done. Exit 2: the input is wrong. Exit 1: a run or some cells failed.
+Exit 0: done. Exit 2: the input is wrong. Exit 1: a run or some cells failed. Exit 130: Ctrl-C.
 """
 
 import sys
@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from ... import UserError, __version__
-from ..errors import RunError
+from ..errors import is_explained, reason
 from . import cache, data, experiments, lyrics, results, upstream
+from .interrupt import interruptible
 
 app = typer.Typer(
     help="Which speech front-end is best at telling languages apart, and is the difference real?",
@@ -43,15 +44,10 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="lidbench")
-    except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
-    except OSError as error:
-        if error.errno is None:
+        with interruptible():
+            app(arguments, prog_name="lidbench")
+    except Exception as error:
+        if not is_explained(error):
             raise
-        next_step = "Check its permissions and free space; the same command then resumes."
-        print(
-            f"Error: {error.filename or 'A file'}: {error.strerror}. {next_step}", file=sys.stderr
-        )
-        sys.exit(1)
+        print(f"Error: {reason(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,15 +1,18 @@
 """`lidbench cache ...`"""
 
+import math
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ... import UserError
 from .output import Json, report, table
 
 app = typer.Typer(help="Inspect and shrink the feature cache.")
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+_DAMAGED = {"upstream": "(damaged)", "precision": None, "kind": None, "states": []}
 
 
 @app.command()
@@ -26,17 +29,16 @@ def info(keys: Keys = None, as_json: Json = False) -> None:
 @app.command()
 def prune(keys: Keys = None, as_json: Json = False) -> None:
     """Remove stored features that no run is using: all, or the oldest down to cache.max_gb."""
-    from ... import UserError
     from ..features import space
 
     settings = _settings(keys, ["cache.dir", "cache.max_gb"])
     folder, typed = _folder(settings), settings.get("cache.max_gb") or 0
     try:
         keep_bytes = float(typed) * 1e9
-    except ValueError:
-        raise UserError(
-            f"cache.max_gb={typed} is not a number. Write gigabytes, as in 2.5."
-        ) from None
+    except (ValueError, TypeError):
+        keep_bytes = math.nan
+    if not keep_bytes >= 0:
+        raise UserError(f"cache.max_gb={typed} is not a size. Write gigabytes, as in 2.5.")
     report(
         lambda: _summary(folder, space.prune(folder, keep_bytes)),
         as_json,
@@ -59,7 +61,7 @@ def _folder(settings: dict[str, Any]) -> Path:
 def _summary(folder: Path, holdings: list[Any]) -> dict[str, Any]:
     stores = [
         {
-            **holding.facts,
+            **(holding.facts or _DAMAGED),
             "gb": holding.bytes / 1e9,
             "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(holding.last_used)),
         }

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from .lyrics import show_song_scores
-from .output import Json, Settings, percent, report, table
+from .output import Json, Settings, Trust, percent, report, table
 from .results import show_rankings, show_suites
 
 app = typer.Typer()
@@ -25,11 +25,11 @@ def demo(settings: Settings = None, as_json: Json = False) -> None:
 
 
 @app.command()
-def run(settings: Settings = None, as_json: Json = False) -> None:
+def run(settings: Settings = None, trust: Trust = False, as_json: Json = False) -> None:
     """Train and score one system: lidbench run data=manifest.csv upstream=wavlm-large"""
     from .. import api
 
-    report(lambda: api.run(*settings or []), as_json, _show_run)
+    report(lambda: api.run(*settings or [], trust=trust), as_json, _show_run)
 
 
 @app.command()
@@ -37,13 +37,14 @@ def sweep(
     settings: Settings = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and its cost.")] = False,
     fetch_only: Annotated[bool, typer.Option("--fetch-only", help="Only download.")] = False,
+    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Run a grid, then write its leaderboard: lidbench sweep data=... upstream=a,b seed=1,2,3"""
     from .. import api
 
     def work() -> dict[str, Any]:
-        return api.sweep(*settings or [], dry_run=dry_run, fetch_only=fetch_only)
+        return api.sweep(*settings or [], dry_run=dry_run, fetch_only=fetch_only, trust=trust)
 
     _exit_if_failed(report(work, as_json, _show_forecast if dry_run else _show_sweep))
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -57,8 +58,6 @@ def percent(fraction: float | None) -> str | None:
 
 def split_keys(arguments: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
     """Separate `key=value` from other arguments; a file's name may hold `=` too."""
-    from pathlib import Path
-
     keys = [text for text in arguments or [] if "=" in text and not Path(text).exists()]
     others = [text for text in arguments or [] if text not in keys]
     return others, {key: value for key, _, value in (text.partition("=") for text in keys)}

@@ -1,7 +1,7 @@
 """Finds or makes the store that can serve a need, within the cache budget."""
 
-import uuid
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.files import digest, write_json
+from ...tasks.files import digest
 from ...tasks.protocol import TaskData
 from ...upstreams.upstream import Upstream
 from . import space
@@ -19,7 +19,6 @@ from .store import Store
 
 # Above the fp32 rounding that differs between machines, and far below any change of code.
 _PROBE_TOLERANCE = 1e-3
-_PROBE_FILE = "probe.npy"
 
 
 class Need(NamedTuple):
@@ -43,9 +42,16 @@ class FeatureCache(ExitStack):
         self._promised_bytes: dict[Path, int] = {}
 
     def claim(self, need: Need) -> Store | None:
-        """A store with room for all of the need's windows, or None if the budget has none."""
+        """A store that has, or has room for, all of the need's windows; else None."""
+        if not self.is_writable:
+            return self._as_it_is(need)
         with space.lock(self._cache_dir):
-            store, new_bytes = self.look_up(need)
+            # Checksums wait until the lock is free: a damaged shard is replaced in its own space.
+            store, new_bytes = self.look_up(need, verify=False)
+            if store and not space.is_writable(store.folder):
+                if whole := self._as_it_is(need):
+                    return whole
+                store, new_bytes = self.look_up(need)
             if store:
                 new_bytes += self._promised_bytes.get(store.folder, 0)
             keep = store.folder if store else None
@@ -55,22 +61,32 @@ class FeatureCache(ExitStack):
             if store.folder not in self._open:
                 self.enter_context(space.lease(store.folder, self._pin))
             self._promised_bytes[store.folder] = new_bytes
-            space.reserve(store.folder, space.size_of(store.folder) + new_bytes)
+            if new_bytes:
+                space.reserve(store.folder, space.size_of(store.folder) + new_bytes)
             return self._open.setdefault(store.folder, store)
 
-    def look_up(self, need: Need) -> tuple[Store | None, int]:
+    @cached_property
+    def is_writable(self) -> bool:
+        return space.can_write(self._cache_dir)
+
+    def _as_it_is(self, need: Need) -> Store | None:
+        """Without writing anything, so only a store that lacks nothing will do."""
+        store, new_bytes = self.look_up(need)
+        return self._open.setdefault(store.folder, store) if store and not new_bytes else None
+
+    def look_up(self, need: Need, verify: bool = True) -> tuple[Store | None, int]:
         """The store that would serve a need, if there is one, and the bytes still to be added."""
-        windows = need.data.windows
-        keys, best = (
-            windows.keys(),
-            (None, self.bytes_for(need.kind, need.indices, windows.num_samples)),
-        )
+        windows, keys = need.data.windows, need.data.windows.keys()
+        best = None, self.bytes_for(need.kind, need.indices, windows.num_samples)
         for store in self._stores_holding(need):
-            missing = store.missing(keys)
+            missing = store.missing(keys, verify)
             if not missing.any():
                 return store, 0
             # Filling a store of more states would compute layers that nobody asked for.
-            if store.folder in self._open or (store.indices == list(need.indices) and not best[0]):
+            suits = store.folder in self._open or (
+                store.indices == list(need.indices) and not best[0]
+            )
+            if suits and space.is_writable(store.folder):
                 best = store, self.bytes_for(need.kind, store.indices, windows.num_samples[missing])
         return best
 
@@ -87,15 +103,14 @@ class FeatureCache(ExitStack):
 
     def _stores_holding(self, need: Need) -> list[Store]:
         return [
-            Store(folder)
+            Store(folder, facts)
             for folder, facts, *_ in space.holdings(self._cache_dir)
             if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
             and set(need.indices) <= set(facts["states"])
-            and same_probe(folder / _PROBE_FILE, self._upstream, _PROBE_TOLERANCE)
+            and same_probe(folder / space.PROBE_FILE, self._upstream, _PROBE_TOLERANCE)
         ]
 
     def _create(self, need: Need) -> Store:
-        folder = self._cache_dir / "features" / f"{self._key}-{need.kind}-{uuid.uuid4().hex[:8]}"
         facts = {
             "key": self._key,
             "upstream": self._upstream.name,
@@ -103,6 +118,6 @@ class FeatureCache(ExitStack):
             "kind": need.kind,
             "states": need.indices,
         }
-        write_json(folder / space.STORE_FILE, facts)
-        save_probe(folder / _PROBE_FILE, self._upstream)
-        return Store(folder)
+        folder = space.create(self._cache_dir, facts)
+        save_probe(folder / space.PROBE_FILE, self._upstream)
+        return Store(folder, facts)

@@ -14,6 +14,7 @@ from ...tasks.windows import Windows
 from ...upstreams.contract import batches_within
 from ...upstreams.upstream import Upstream
 from ..locks import waiting_lock
+from .space import WRITE_LOCK
 from .states import encode, pick, pool
 from .store import Store
 
@@ -23,13 +24,14 @@ DECODING_THREADS = min(8, num_cores())
 def extract(upstream: Upstream, windows: Windows, stores: Sequence[Store]) -> float:
     """Return the seconds of audio that had to go through the upstream."""
     keys = windows.keys()
-    if not any(store.missing(keys).any() for store in stores):
+    # A store that lacks nothing may be read-only.
+    stores = [store for store in stores if store.missing(keys).any()]
+    if not stores:
         return 0.0
     with ExitStack() as stack:
         for store in sorted(stores, key=lambda store: store.folder):
-            stack.enter_context(waiting_lock(store.folder / "write.lock", "the same features"))
-            # With the lock held, unfinished shards can only be a dead process's.
-            _remove_unfinished(store)
+            stack.enter_context(waiting_lock(store.folder / WRITE_LOCK, "the same features"))
+            store.remove_unusable()
             stack.callback(store.flush)
         is_first = keys.select(pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
         lacking = {store: store.missing(keys) & is_first for store in stores}
@@ -71,11 +73,3 @@ def _fill(
                         )
                 store.flush_if_due()
             advance(batch_samples)
-
-
-def _remove_unfinished(store: Store) -> None:
-    for scratch in store.folder.glob(".*.partial"):
-        scratch.unlink()
-    for shard in store.folder.glob("????????????????.npy"):
-        if not shard.with_suffix(".parquet").exists():
-            shard.unlink()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import UserError
+from ...tasks.progress import say
 from ...tasks.protocol import TaskData
 from ...upstreams.upstream import Upstream
 from ..config import Config
@@ -48,13 +49,30 @@ def claim_stores(cache: FeatureCache, demands: Sequence[Demand]) -> list[Store |
     """Each demand's store, or None where it is to be fed live."""
     needs = [need_of(demand) for demand in demands]
     stores = {need: cache.claim(need) for need in ordered_needs(demands)}
+    unserved = {
+        need: demand.config
+        for demand, need in zip(demands, needs, strict=True)
+        if need and not stores[need]
+    }
     for demand, need in zip(demands, needs, strict=True):
-        if need and not stores[need] and demand.config.feed != "auto":
-            raise UserError(
-                f"feed={need.kind} needs {cache.look_up(need)[1] / 1e9:.1f} GB, more than the "
-                "cache or its disk has room for. Raise cache.max_gb, or use feed=auto."
-            )
+        if need and need in unserved and demand.config.feed != "auto":
+            raise UserError(f"{_why_unserved(cache, need, demand.config)} Or use feed=auto.")
+    for why in dict.fromkeys(_why_unserved(cache, *pair) for pair in unserved.items()):
+        say(f"{why} Until then the upstream runs in every epoch.")
     return [stores[need] if need else None for need in needs]
+
+
+def _why_unserved(cache: FeatureCache, need: Need, config: Config) -> str:
+    size = f"{cache.look_up(need, verify=False)[1] / 1e9:.2f} GB"
+    if not cache.is_writable:
+        return (
+            f"The cache {config.cache_dir} lacks some {need.kind} features and cannot be written. "
+            "Name one that can with cache.dir=."
+        )
+    return (
+        f"The {need.kind} feed needs {size}, more than the cache {config.cache_dir} has room for. "
+        "Raise cache.max_gb, or free space on its disk, of which 1 GB is always left."
+    )
 
 
 def fill_stores(

@@ -1,11 +1,12 @@
 """An upstream's output on the fixed clip, kept to notice changes that no fingerprint can see."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ...tasks.files import atomic
+from ...tasks.sealed import recall, sealed
 from ...upstreams.contract import relative_errors
 from ...upstreams.upstream import Upstream
 
@@ -13,14 +14,13 @@ _STRIDE_FRAMES = 16
 
 
 def save_probe(path: Path, upstream: Upstream) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as file:
+    with sealed(path) as file:
         np.save(file, upstream.probe[:, ::_STRIDE_FRAMES].numpy())
 
 
 def same_probe(path: Path, upstream: Upstream, tolerance: float) -> bool:
-    try:
-        stored = torch.from_numpy(np.load(path))
-    except (OSError, ValueError, EOFError):
+    if not (content := recall(path)):
         return False
+    stored = torch.from_numpy(np.load(io.BytesIO(content)))
     probe = upstream.probe[:, ::_STRIDE_FRAMES]
     return stored.shape == probe.shape and bool(relative_errors(probe, stored).max() < tolerance)

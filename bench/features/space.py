@@ -2,10 +2,14 @@
 
 A process that uses a store holds a lock in its `leases` folder, which the system frees if the
 process dies. A pin keeps a store between the jobs of one sweep.
+
+The cache's folder may be one of the user's own, so a store is known by its name and its marker,
+and only files with names of ours are ever removed from it.
 """
 
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -16,10 +20,16 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from ...tasks.files import digest, remove_scratch, write_json
 from ..locks import is_locked
 
-STORE_FILE = "lidbench-store.json"
+PROBE_FILE = "probe.npy"
+WRITE_LOCK = "write.lock"
+SHARD_FILE = re.compile(r"[0-9a-f]{16}\.(npy|table)")
 
+_STORE_FILE = "lidbench-store.json"
+_STORE_FOLDER = re.compile(r"[0-9a-f]{16}-(pooled|frames)-[0-9a-f]{8}")
+_LEASE_FILE = re.compile(r"[0-9a-f]{32}\.lock|[0-9a-f]{16}\.pin")
 # A sweep that was abandoned in the queue must not hold its stores for ever.
 _PIN_SECONDS = 7 * 24 * 3600
 _RESERVED_FILE = "reserved"
@@ -29,6 +39,7 @@ _DISK_MARGIN_BYTES = 1 << 30
 class Holding(NamedTuple):
     folder: Path
     facts: dict[str, Any]
+    """Empty if the marker is damaged: such a store serves nobody, but can still be removed."""
     bytes: int
     last_used: float
 
@@ -41,34 +52,61 @@ class Pin(NamedTuple):
 
 def lock(cache_dir: Path) -> FileLock:
     """Held while stores are created, sized or removed."""
-    (cache_dir / "features").mkdir(parents=True, exist_ok=True)
     return FileLock(cache_dir / "features" / ".lock")
+
+
+def can_write(cache_dir: Path) -> bool:
+    """False if the cache is read-only, another user's, or too full even for a lock."""
+    try:
+        with lock(cache_dir):
+            return is_writable(cache_dir / "features")
+    except OSError:
+        return False
+
+
+def is_writable(folder: Path) -> bool:
+    return os.access(folder, os.W_OK, effective_ids=True)
+
+
+def create(cache_dir: Path, facts: dict[str, Any]) -> Path:
+    folder = cache_dir / "features" / f"{facts['key']}-{facts['kind']}-{uuid.uuid4().hex[:8]}"
+    write_json(folder / _STORE_FILE, facts | {"checksum": digest(facts)})
+    return folder
 
 
 def holdings(cache_dir: Path) -> list[Holding]:
     """The stores that lidbench wrote, least recently used first."""
     found = []
-    for marker in (cache_dir / "features").glob(f"*/{STORE_FILE}"):
-        with suppress(OSError, ValueError):
-            facts = json.loads(marker.read_bytes())
-            found.append(
-                Holding(marker.parent, facts, size_of(marker.parent), marker.stat().st_mtime)
-            )
+    for marker in (cache_dir / "features").glob(f"*/{_STORE_FILE}"):
+        folder = marker.parent
+        if _STORE_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
+            with suppress(OSError):  # it has just been removed, or is not ours to read
+                found.append(
+                    Holding(folder, _facts(marker), size_of(folder), marker.stat().st_mtime)
+                )
     return sorted(found, key=lambda holding: holding.last_used)
+
+
+def _facts(marker: Path) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, KeyError):
+        facts = dict(json.loads(marker.read_bytes()))
+        if facts.pop("checksum") == digest(facts):
+            return facts
+    return {}
 
 
 def size_of(folder: Path) -> int:
     total = 0
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):  # a scratch file that has just been renamed
-            total += entry.stat().st_size
+            total += entry.stat(follow_symlinks=False).st_size
     return total
 
 
 @contextmanager
 def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
     (folder / "leases").mkdir(exist_ok=True)
-    (folder / STORE_FILE).touch()
+    (folder / _STORE_FILE).touch()
     if pin:
         (folder / "leases" / f"{pin.name}.pin").write_text(str(pin.holder or ""), "utf-8")
     path = folder / "leases" / f"{uuid.uuid4().hex}.lock"
@@ -81,7 +119,8 @@ def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
 
 def unpin(cache_dir: Path, pin: str) -> None:
     for path in (cache_dir / "features").glob(f"*/leases/{pin}.pin"):
-        path.unlink(missing_ok=True)
+        with suppress(OSError):  # a cache that has become read-only
+            path.unlink()
 
 
 def in_use(folder: Path, pins: bool = True) -> bool:
@@ -90,9 +129,9 @@ def in_use(folder: Path, pins: bool = True) -> bool:
 
 
 def _is_alive(pin: Path) -> bool:
-    with suppress(FileNotFoundError):
+    with suppress(OSError, ValueError):
         if holder := pin.read_text("utf-8"):
-            return Path(holder).exists() and is_locked(Path(holder))
+            return is_locked(Path(holder))
         return time.time() - pin.stat().st_mtime < _PIN_SECONDS
     return False
 
@@ -109,11 +148,13 @@ def make_room(cache_dir: Path, new_bytes: int, max_bytes: float, keep: Path | No
         used_bytes += holding.bytes
         if holding.folder == keep:
             continue
-        if not in_use(holding.folder):
+        if in_use(holding.folder):
+            with suppress(FileNotFoundError, ValueError):
+                reserved_bytes = int((holding.folder / _RESERVED_FILE).read_bytes())
+                promised_bytes += max(0, reserved_bytes - holding.bytes)
+        elif is_writable(holding.folder):
             idle.append(holding)
-        elif (reserved := holding.folder / _RESERVED_FILE).exists():
-            promised_bytes += max(0, int(reserved.read_text() or 0) - holding.bytes)
-    free_bytes = shutil.disk_usage(cache_dir).free - _DISK_MARGIN_BYTES
+    free_bytes = shutil.disk_usage(cache_dir / "features").free - _DISK_MARGIN_BYTES
     excess_bytes = new_bytes + promised_bytes - min(max_bytes - used_bytes, free_bytes)
     if excess_bytes > sum(holding.bytes for holding in idle):
         return False
@@ -126,11 +167,14 @@ def make_room(cache_dir: Path, new_bytes: int, max_bytes: float, keep: Path | No
 
 def prune(cache_dir: Path, keep_bytes: float = 0) -> list[Holding]:
     """Remove stores that no running process uses, oldest first, down to `keep_bytes`."""
+    if not holdings(cache_dir):
+        return []  # without leaving a lock in a folder that may be no cache at all
     with lock(cache_dir):
         stores, removed = holdings(cache_dir), []
         total_bytes = sum(holding.bytes for holding in stores)
         for holding in stores:
-            if total_bytes > keep_bytes and not in_use(holding.folder, pins=False):
+            is_idle = is_writable(holding.folder) and not in_use(holding.folder, pins=False)
+            if total_bytes > keep_bytes and is_idle:
                 _remove(holding.folder)
                 removed.append(holding)
                 total_bytes -= holding.bytes
@@ -138,8 +182,15 @@ def prune(cache_dir: Path, keep_bytes: float = 0) -> list[Holding]:
 
 
 def _remove(folder: Path) -> None:
-    # Shards go first: if this is cut short, what remains is still known as ours and still valid.
-    for shard in folder.glob("*.parquet"):
-        shard.unlink()
-        shard.with_suffix(".npy").unlink(missing_ok=True)
-    shutil.rmtree(folder)
+    """The marker goes last: if this is cut short, what remains is still known as ours."""
+    remove_scratch(folder)
+    leases = folder / "leases"
+    own = [path for path in folder.iterdir() if SHARD_FILE.fullmatch(path.name)]
+    if not leases.is_symlink():
+        own += [path for path in leases.glob("*") if _LEASE_FILE.fullmatch(path.name)]
+    own += [folder / name for name in (PROBE_FILE, WRITE_LOCK, _RESERVED_FILE, _STORE_FILE)]
+    for path in own:
+        path.unlink(missing_ok=True)
+    for emptied in (leases, folder):
+        with suppress(OSError):  # it holds something of the user's
+            emptied.rmdir()

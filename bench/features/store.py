@@ -1,24 +1,29 @@
 """One upstream's stored features: immutable shards, addressed by audio content and span.
 
-A shard is `NAME.npy`, shaped `(states, rows, width)`, and `NAME.parquet`, which says whose rows
-they are. The table is written second, so a shard without one was never finished.
+A shard is `NAME.npy`, shaped `(states, rows, width)`, and `NAME.table`, which says whose rows
+they are. The table is written second, so a shard without one was never finished. Both are sealed.
 """
 
-import json
+import io
 import time
 import uuid
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
+from numpy.lib import format as npy
 from torch import Tensor
 
-from ...tasks.files import atomic
+from ...tasks.files import remove_scratch, stamp
 from ...tasks.index import AUDIO_KEY
-from .space import STORE_FILE
+from ...tasks.progress import progress, say
+from ...tasks.sealed import is_intact, recall, sealed
+from ...tasks.threads import map_ahead, num_cores
+from .space import SHARD_FILE
 
 _SHARD_BYTES = 256 << 20
 # The most work that a kill can lose.
@@ -32,34 +37,67 @@ _INDEX_SCHEMA = {
     "num_rows": pl.Int64,
     "cost_seconds": pl.Float64,
     "shard": pl.String,
-    "shard_bytes": pl.Int64,
 }
+# Each shard is read for its checksum once in a process, and again only if its file changes.
+_verdicts: dict[tuple[Path, tuple[int, ...] | None], bool] = {}
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         self.folder = folder
-        self.facts = json.loads((folder / STORE_FILE).read_bytes())
-        self.kind: str = self.facts["kind"]
-        self.indices: list[int] = self.facts["states"]
+        self.kind: str = facts["kind"]
+        self.indices: list[int] = list(facts["states"])
         self._pending: list[tuple[tuple, Tensor, float]] = []
         self._pending_bytes, self._flushed = 0, time.monotonic()
 
-    def locate(self, keys: pl.DataFrame) -> pl.DataFrame:
-        """Each key's place in a shard, in the same order; `shard` is null where it has none."""
-        tables = [pl.DataFrame(schema=_INDEX_SCHEMA)]
-        for path in sorted(self.folder.glob("*.parquet")):
-            try:
-                table = pl.read_parquet(path, glob=False)
-                if path.with_suffix(".npy").stat().st_size == table["shard_bytes"][0]:
-                    tables.append(table)
-            except (OSError, pl.exceptions.PolarsError):
-                continue  # a damaged shard's windows count as missing, and are computed again
-        index = pl.concat(tables).unique(AUDIO_KEY, keep="first")
-        return keys.join(index, on=AUDIO_KEY, how="left", maintain_order="left")
+    def locate(self, keys: pl.DataFrame, verify: bool = True) -> pl.DataFrame:
+        """Each key's place in a shard, in the same order; `shard` is null where it has none.
 
-    def missing(self, keys: pl.DataFrame) -> np.ndarray:
-        return self.locate(keys)["shard"].is_null().to_numpy()
+        Windows of damaged shards count as missing. Without `verify`, only known damage does.
+        """
+        tables = [pl.DataFrame(schema=_INDEX_SCHEMA)]
+        tables += [pl.read_parquet(table) for table in self._tables().values()]
+        index = pl.concat(tables).unique(AUDIO_KEY, keep="first")
+        places = keys.join(index, on=AUDIO_KEY, how="left", maintain_order="left")
+        if verify and not self._verify(places["shard"].drop_nulls().unique().to_list()):
+            return self.locate(keys)
+        return places
+
+    def missing(self, keys: pl.DataFrame, verify: bool = True) -> np.ndarray:
+        return self.locate(keys, verify)["shard"].is_null().to_numpy()
+
+    def remove_unusable(self) -> None:
+        """With the write lock held, unfinished shards can only be a dead process's."""
+        remove_scratch(self.folder)
+        usable = self._tables()
+        for path in self.folder.iterdir():
+            if SHARD_FILE.fullmatch(path.name) and path.stem not in usable:
+                path.unlink()
+
+    def _tables(self) -> dict[str, bytes]:
+        """Of the shards that are finished and not known to be damaged."""
+        tables = {}
+        for path in sorted(self.folder.glob("*.table")):
+            shard = self._version(path.stem)
+            if shard[1] and _verdicts.get(shard, True) and (table := recall(path)):
+                tables[path.stem] = table
+        return tables
+
+    def _version(self, name: str) -> tuple[Path, tuple[int, ...] | None]:
+        path = self.folder / f"{name}.npy"
+        return path, stamp(path)
+
+    def _verify(self, names: list[str]) -> bool:
+        shards = [self._version(name) for name in names]
+        if new := [shard for shard in shards if shard not in _verdicts]:
+            verdicts = map_ahead(is_intact, [path for path, _ in new], num_cores())
+            with progress("Checking stored features", len(new)) as advance:
+                for shard, verdict in zip(new, verdicts, strict=True):
+                    _verdicts[shard] = verdict
+                    if not verdict:
+                        say(f"{shard[0]} is damaged, so its features are computed again.")
+                    advance(1)
+        return all(_verdicts[shard] for shard in shards)
 
     def add(self, key: tuple, values: Tensor, cost_seconds: float) -> None:
         self._pending.append((key, values.cpu(), cost_seconds))
@@ -75,18 +113,21 @@ class Store:
         if not pending:
             return
         name = uuid.uuid4().hex[:16]
-        values = torch.cat([values for _, values, _ in pending], dim=1)
-        with atomic(self.folder / f"{name}.npy") as scratch, scratch.open("wb") as file:
-            # numpy has no bf16, so those bits travel as int16.
-            bits = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
-            np.save(file, bits.numpy())
-            size = file.tell()
+        values = torch.cat([values for _, values, _ in pending], dim=1).contiguous()
+        # numpy has no bf16, so those bits travel as int16.
+        bits = (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).numpy()
+        with sealed(self.folder / f"{name}.npy") as file:
+            # np.save would copy the array in parts for a file that is not the system's own.
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(bits))
+            file.write(bits.data)
+        _verdicts[self._version(name)] = True
         rows, first_row = [], 0
         for key, window, cost_seconds in pending:
-            rows.append((*key, first_row, window.shape[1], cost_seconds, name, size))
+            rows.append((*key, first_row, window.shape[1], cost_seconds, name))
             first_row += window.shape[1]
-        with atomic(self.folder / f"{name}.parquet") as scratch:
-            pl.DataFrame(rows, _INDEX_SCHEMA, orient="row").write_parquet(scratch)
+        pl.DataFrame(rows, _INDEX_SCHEMA, orient="row").write_parquet(table := io.BytesIO())
+        with sealed(self.folder / f"{name}.table") as file:
+            file.write(table.getvalue())
 
 
 class StoreReader:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from ..training.masking import warp_and_mask
+from .masking import warp_and_mask
 
 _FEATURES, _WIDTH, _HEADS, _HIDDEN, _BLOCKS = 80, 256, 8, 1024, 2
 _DROPOUT, _NORM_EPSILON = 0.1, 1e-12

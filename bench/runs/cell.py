@@ -1,14 +1,18 @@
 """A run that is about to be made, and what identifies it."""
 
 import re
+import shutil
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...leaderboard.record import ATTRIBUTION_FILE, LOGISTICS_KEYS, RESULT_FILE, read_result
+from ...leaderboard.layout import ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record import LOGISTICS_KEYS, read_result
 from ...tasks.augmentation import FOLDER_KEYS
-from ...tasks.files import digest, write_json
+from ...tasks.files import digest, remove_scratch, write_json
 from ...upstreams import Card
+from ...upstreams.sources import is_plugin
 from ..config import Config
 from ..heads import HeadKind
 from ..settings import flatten
@@ -26,7 +30,7 @@ class Cell:
     candidates_fingerprint: str | None = None
     """Of all the upstreams among which dev chooses, since their names alone may recur."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Covers what the experiment is, and not where its files lie or how it is executed."""
         named = {"upstream": self.card.name, "head": self.head.name}
@@ -35,15 +39,25 @@ class Cell:
             contents += (self.candidates_fingerprint,)
         return digest([experiment(self.config) | named, contents])
 
-    @property
+    @cached_property
     def run_dir(self) -> Path:
         name = "-".join([self.config.task, self.card.name, self.head.name.rpartition(":")[2]])
         slug = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:100]
         return Path(self.config.out, f"{slug}-{self.id[:12]}")
 
     @property
-    def checkpoint_path(self) -> Path:
-        return self.slot.folder / f"{self.id}.checkpoint"
+    def checkpoints(self) -> Path:
+        """A folder with one for each variant of the upstream, so none resumes from another's."""
+        return self.slot.folder / self.id
+
+    def remove_scratch(self) -> None:
+        """What a killed process was writing for this cell. Call with the cell's lock held."""
+        remove_scratch(self.checkpoints)
+        for folder in (self.run_dir, *self.run_dir.glob("*/")):
+            remove_scratch(folder)
+
+    def remove_checkpoints(self) -> None:
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     @property
     def lock_path(self) -> Path:
@@ -59,10 +73,17 @@ class Cell:
         """Register the cell, and bring a finished run's description in line with its card."""
         self.slot.enter(self.run_dir, self.lock_path, self.is_done)
         if self.is_trained:
+            self.remove_checkpoints()  # left by a kill just after the result was written
             result = read_result(self.run_dir)
             described = result["upstream"] | self.description
             if described != result["upstream"]:
                 write_json(self.run_dir / RESULT_FILE, result | {"upstream": described})
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether only running the upstream shows that it still is what it was."""
+        cards = [part.card for part in self.card.parts] if self.card.parts else [self.card]
+        return any(map(is_plugin, cards)) and not self.config.scores_lyrics
 
     @property
     def is_trained(self) -> bool:

@@ -6,16 +6,18 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypedDict
 
 from ... import UserError
-from ...tasks.files import write_json
+from ...leaderboard.layout import RESULT_FILE, WEIGHTS_FILE, scores_path
+from ...tasks.files import stamp, write_json
 from ..errors import reason
 from ..locks import is_locked
 
 STATES = ("done", "running", "pending", "failed")
+SLURM_FOLDER = ".slurm"
 _FOLDER = ".cells"
 
 
@@ -51,7 +53,10 @@ class Slot:
         self.note(state=state, **facts)
 
     def note(self, **facts: Any) -> None:
-        write_json(self._path, _read(self._path) | {"cell": self.label} | facts)
+        """Only a change is written, so finished runs can be had from a full or read-only disk."""
+        old = _read(self._path)
+        if (new := old | {"cell": self.label} | facts) != old:
+            write_json(self._path, new)
 
     def enter(self, run_dir: Path, lock_path: Path, is_done: bool) -> None:
         if not is_locked(lock_path):
@@ -63,9 +68,10 @@ class Slot:
         self.record("failed", reason=reason(error))
 
     def log(self, text: str) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self.log_path.open("a", encoding="utf-8") as file:
-            print(text, file=file)
+        with suppress(OSError):  # a full disk is reported by the next write that matters
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self.log_path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(text, file=file)
 
     @property
     def recorded_state(self) -> str | None:
@@ -89,14 +95,22 @@ def statuses(out: Path) -> list[Status]:
 
 def is_whole(run_dir: Path) -> bool:
     """Whether a run's result can be read, and the files that it promises are there."""
-    splits = _read(run_dir / "result.json").get("metrics", {})
-    parts = ["weights.safetensors", *(f"scores/{split}.parquet" for split in splits)]
-    return bool(splits) and all((run_dir / part).is_file() for part in parts)
+    path = run_dir / RESULT_FILE
+    splits = _scored_splits(path, stamp(path))
+    parts = [run_dir / WEIGHTS_FILE, *(scores_path(run_dir, split) for split in splits)]
+    return bool(splits) and all(part.is_file() for part in parts)
+
+
+@lru_cache(maxsize=1 << 15)
+def _scored_splits(result_path: Path, version: object) -> list[str]:
+    """A sweep asks often, so each version of the file is parsed once."""
+    metrics = _read(result_path).get("metrics")
+    return list(metrics) if isinstance(metrics, dict) else []
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
     return {}
 
 
@@ -110,9 +124,13 @@ def queued_jobs() -> set[str] | None:
 
 def _status(path: Path, queue: Callable[[], set[str] | None]) -> Status:
     facts = _read(path)
-    state, why = facts.get("state", "pending"), facts.get("reason")
-    run_dir = path.parents[1] / facts.get("run", "")
-    if state == "running" and not is_locked(path.with_name(facts["lock"])):
+    state, why = facts.get("state"), facts.get("reason")
+    if state not in STATES:
+        state, why = "pending", "Its status file is damaged. The same command renews it."
+    # The folder may be someone else's, so what it names is looked for inside it.
+    run_name, lock_name = (Path(str(facts.get(key, "none"))).name for key in ("run", "lock"))
+    run_dir = path.parents[1] / run_name
+    if state == "running" and not is_locked(path.parent / lock_name):
         state, why = "pending", "It was interrupted. The same command resumes it."
     if state == "done" and not is_whole(run_dir):
         state, why = "pending", "Its run folder was removed or damaged."
@@ -124,7 +142,9 @@ def _status(path: Path, queue: Callable[[], set[str] | None]) -> Status:
             if has_left
             else f"Slurm job {job}."
         )
-    log = Path(facts.get("log") or path.with_suffix(".log"))
+    log = path.with_suffix(".log")
+    if slurm_log := facts.get("log"):
+        log = path.parents[1] / SLURM_FOLDER / Path(str(slurm_log)).name
     return {
         "cell": facts.get("cell", path.stem),
         "state": state,

@@ -4,13 +4,17 @@ Each output on the fixed clip that an `out` folder has seen for a fingerprint ge
 of different numbers are different systems.
 """
 
+from collections.abc import Sequence
+
 from filelock import FileLock
 
-from ...leaderboard.record import ATTRIBUTION_FILE, RESULT_FILE, read_result
+from ...leaderboard.layout import ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record import read_result
 from ...tasks.progress import say
-from ...upstreams.sources import is_plugin
+from ...upstreams.sources import locate
 from ...upstreams.upstream import Upstream
 from ..features.probe import same_probe, save_probe
+from ..training.ranks import choose_device
 from .cell import Cell
 
 # Wide enough for a GPU's reduced-precision convolutions: a false alarm would retrain a run.
@@ -18,7 +22,7 @@ _TOLERANCE = 0.01
 
 
 def variant(cell: Cell, upstream: Upstream) -> int:
-    if not is_plugin(cell.card):
+    if not cell.may_vary:
         return 0
     number, stem = 0, cell.slot.folder / cell.upstream_fingerprint
     with FileLock(f"{stem}.lock"):
@@ -30,10 +34,20 @@ def variant(cell: Cell, upstream: Upstream) -> int:
     return number
 
 
-def reopen_if_outdated(cell: Cell, upstream: Upstream) -> None:
-    if cell.is_trained and read_result(cell.run_dir)["upstream"].get("variant", 0) != variant(
-        cell, upstream
-    ):
-        say(f"{cell.card.name} no longer gives the states that it gave, so the run is repeated.")
-        for name in (RESULT_FILE, ATTRIBUTION_FILE):
-            (cell.run_dir / name).unlink(missing_ok=True)
+def reopen_outdated(cells: Sequence[Cell], upstream: Upstream) -> None:
+    """Make unfinished the runs that were trained on other states than `upstream` now gives."""
+    trained = [cell for cell in cells if cell.may_vary and cell.is_trained]
+    current = variant(trained[0], upstream) if trained else 0
+    for cell in trained:
+        if read_result(cell.run_dir)["upstream"].get("variant", 0) != current:
+            say(f"{upstream.name} no longer gives the same states: {cell.slot.label} is repeated.")
+            for name in (ATTRIBUTION_FILE, RESULT_FILE):
+                (cell.run_dir / name).unlink(missing_ok=True)
+            cell.slot.record("pending")
+
+
+def load_and_reopen(cells: Sequence[Cell]) -> None:
+    """For cells of one upstream. A sweep on Slurm does this on the login node."""
+    config = cells[0].config
+    device = choose_device(config.device if config.launcher == "local" else "cpu")
+    reopen_outdated(cells, Upstream(locate(cells[0].card), config.precision, str(device)))

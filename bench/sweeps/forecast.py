@@ -137,7 +137,7 @@ class _Estimate:
                 other for other in stored if (other.kind, other.data) == (need.kind, need.data)
             )
             is_served = any(set(need.indices) <= set(other.indices) for other in alike)
-            new_bytes = 0 if is_served else cache.look_up(need)[1]
+            new_bytes = 0 if is_served else cache.look_up(need, verify=False)[1]
             if not new_bytes or self.disk_bytes + new_bytes <= config.cache.max_gb * 1e9:
                 stored.append(need)
                 self.disk_bytes += new_bytes

@@ -3,14 +3,17 @@
 import os
 import signal
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from queue import Queue
 
 from filelock import FileLock
 
 from ... import UserError
+from ...tasks.progress import say
 from ...tasks.threads import num_cores
 from ..config import Config
 from ..errors import RunError
@@ -35,6 +38,23 @@ def launch(plan: Plan) -> None:
             list(threads.map(pool.run_stage, stages))
         finally:
             pool.stop.set()
+
+
+def recheck_plugins(plan: Plan) -> None:
+    """Reopen the finished runs of plugins that have changed in ways no fingerprint shows."""
+    groups = defaultdict(list)
+    for cell in plan.cells:
+        if cell.may_vary and cell.is_trained:
+            groups[cell.upstream_fingerprint].append(cell)
+    for cells in groups.values():
+        if call_in_workers(partial(_recheck, cells), 1, {}, threading.Event()):
+            say(f"{cells[0].card.name} could not be run, so its finished runs are kept unchecked.")
+
+
+def _recheck(cells: Sequence[Cell]) -> None:
+    from ..runs.variants import load_and_reopen  # only the worker needs torch
+
+    load_and_reopen(cells)
 
 
 def run_job(job: Job) -> None:
@@ -98,6 +118,7 @@ class _Pool:
                 self._call(replace(stage.extraction, pin=Pin(stage.pin, holder)))
             with ThreadPoolExecutor(self.size) as threads:
                 list(threads.map(self.run, jobs))
+        holder.unlink(missing_ok=True)
 
     def run(self, job: Job) -> None:
         """If the worker dies, the cells it was on are tried alone and the rest go on."""

@@ -28,7 +28,7 @@ class Job:
 
     def __call__(self) -> None:
         if not all(cell.is_done for cell in self.cells or self.peers):
-            from ..runs.job import carry_out
+            from ..job import carry_out
 
             carry_out(self.cells, self.peers, self.pin)
 

@@ -1,5 +1,6 @@
 """Lists of values, and the rules that pick cells for `exclude` and `fuse`."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -79,5 +80,6 @@ def matches(rule: Rule, config: Config, typed: Settings) -> bool:
 
 def _comparable(value: object) -> object:
     with suppress(ValueError):
-        return float(str(value))
+        if math.isfinite(number := float(str(value))):  # `nan` is a language
+            return number
     return str(value).lower()

@@ -1,6 +1,5 @@
 """One cell's model and everything about its training that must survive an interruption."""
 
-import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ... import UserError
-from ...leaderboard.record import WEIGHTS_FILE, Epoch
-from ...tasks.files import atomic
+from ...leaderboard.facts import Epoch
+from ...leaderboard.layout import WEIGHTS_FILE
 from ...tasks.progress import say
+from ...tasks.sealed import is_intact, sealed
 from ...upstreams.seeding import seeded
 from ...upstreams.upstream import Upstream
 from ..config import Config
@@ -128,19 +128,18 @@ class Learner(nn.Module):
             "optimizer": self.optimizer.state_dict(),
             "progress": asdict(self.progress),
         }
-        with atomic(path) as scratch:
-            torch.save(state, scratch)
+        with sealed(path) as file:
+            torch.save(state, file)
 
     def resume(self, path: Path) -> None:
         if not path.exists():
             return
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        if not is_intact(path):
             say(f"The checkpoint {path} is damaged, so this cell starts again.")
             return
+        state = torch.load(path, map_location="cpu", weights_only=True)
         self.load_weights(state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.best_weights, self.progress = state["best_weights"], Progress(**state["progress"])
-        self._kept = state.get("kept", {})
+        self._kept = state["kept"]
         say(f"Resuming from step {self.progress.next_step:,}.")

@@ -22,7 +22,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from ...leaderboard.record import Epoch
+from ...leaderboard.facts import Epoch
 from ...tasks.progress import progress
 from ...tasks.protocol import TaskData
 from ...upstreams.seeding import seed_torch, seeded
@@ -56,14 +56,15 @@ def train(learners: dict[Learner, Path], feed: Feed, data: TaskData) -> None:
     if num_steps:
         with seeded(config.seed), _unobtrusive(), progress("Training", num_steps) as advance:
             loop = _Loop(learners, feed, data, schedule.steps(first_step, num_epochs), advance)
-            _trainer(device).fit(loop, train_dataloaders=range(num_steps))
+            trainer = _trainer(device, next(iter(learners.values())).parent)
+            trainer.fit(loop, train_dataloaders=range(num_steps))
     for learner in learners:
         learner.to(device).set_mode(training=False)  # Lightning ends by moving all to the CPU
         if learner.error is None:
             learner.load_weights(learner.best_weights)
 
 
-def _trainer(device: torch.device) -> lightning.Trainer:
+def _trainer(device: torch.device, folder: Path) -> lightning.Trainer:
     num_ranks = ranks.count()
     first_gpu = (device.index or 0) - ranks.index()
     # During a head's warm-up the upstream's parameters get no gradient.
@@ -76,6 +77,8 @@ def _trainer(device: torch.device) -> lightning.Trainer:
         strategy=ddp if num_ranks > 1 else "auto",
         # Without this, Lightning would take over Slurm's signals and count its tasks as ranks.
         plugins=[LightningEnvironment()],
+        # In a Slurm job it resumes from any hpc_ckpt file here, by default the current folder.
+        default_root_dir=folder,
         max_epochs=1,
         barebones=True,
         use_distributed_sampler=False,

@@ -24,6 +24,7 @@ def choose_device(name: str) -> torch.device:
             )
         device = torch.device("cuda", position)
         torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # by default fp32 convolutions keep 10 bits
     return device
 
 

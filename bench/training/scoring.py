@@ -42,7 +42,7 @@ def score(
     feed: Feed,
     systems: Sequence[System],
     rows: np.ndarray,
-    advance: Callable[[float], None] = lambda num_windows: None,
+    advance: Callable[[float], None] = lambda _: None,
     read: Callable[[System, States, np.ndarray], np.ndarray] = class_scores,
 ) -> list[Scores]:
     """Score the same windows with several systems in eval mode, each on exactly one rank."""

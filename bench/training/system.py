@@ -15,9 +15,9 @@ from ..config import Config
 from ..features.states import States
 from ..heads import HeadKind
 from ..heads.backends import BACKENDS
+from ..heads.masking import spec_augment
 from ..heads.shared import SharedHead
 from ..transforms import build_transforms
-from .masking import spec_augment
 
 
 def state_indices(layers: str, upstream: Upstream) -> tuple[int, ...]:

@@ -1,6 +1,8 @@
 """`hf:ID_OR_DIR`: a transformers checkpoint, of which only the needed files are fetched."""
 
+import fnmatch
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +36,7 @@ def locate(card: Card, target: str) -> Located:
     def build() -> "nn.Module":
         from ..checkpoint import build_encoder
 
-        return build_encoder(folder, card.name, **card.options)
+        return build_encoder(folder, card.name, folder / VOCABULARY_FILE, **card.options)
 
     return Located(card, fingerprint(card.options, _needed_files(card, folder)), build, revision)
 
@@ -66,22 +68,55 @@ def on_disk(card: Card, target: str) -> tuple[Path, str | None] | None:
 
 
 def _download(card: Card, repo_id: str) -> tuple[Path, str]:
-    from huggingface_hub import HfApi, snapshot_download
+    """File by file: `snapshot_download` waits for ever for a silent Hub, and for its threads."""
+    from huggingface_hub import constants, hf_hub_download, model_info
 
     try:
-        listed = HfApi().list_repo_files(repo_id, revision=card.revision)
+        info = model_info(repo_id, revision=card.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        listed = [file.rfilename for file in info.siblings or []]
         weights = next(
             ([name, *more] for name, more in _WEIGHT_FILES.items() if name in listed), []
         )
-        patterns = ["config.json", *_PREPROCESSOR_FILES, *weights, *_ctc_files(card)]
-        folder = Path(snapshot_download(repo_id, revision=card.revision, allow_patterns=patterns))
+        fetch = partial(hf_hub_download, repo_id, revision=card.revision)
+        for pattern in (*_PREPROCESSOR_FILES, *weights, *_ctc_files(card)):
+            for name in fnmatch.filter(listed, pattern):
+                fetch(name)
+        # Last, since `on_disk` takes it for the sign of a finished download.
+        folder = Path(str(fetch("config.json"))).parent
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
-        reason = str(error).strip().partition("\n")[0]
         raise UnavailableError(
-            f"Could not fetch {repo_id} from the Hugging Face Hub ({reason}). "
-            "Check the id, the network and `hf auth login`, or use hf:FOLDER with a local copy."
+            f"Could not fetch {repo_id} from the Hugging Face Hub: {_diagnosis(error)} "
+            "A local copy can be named with hf:FOLDER."
         ) from error
     return folder, folder.name
+
+
+def _diagnosis(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not downloaded, and HF_HUB_OFFLINE is set. Unset it once."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its terms on its page, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision. Check the card's revision."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "it lacks a file that a transformers checkpoint has. Check the id."
+    if status in (401, 404):
+        return f"it is unknown or private (HTTP {status}). Check the id, or run `hf auth login`."
+    if status == 403:
+        return "access is refused (HTTP 403). Check the rights of your token with `hf auth whoami`."
+    if status == 429:
+        return "too many requests (HTTP 429). Wait some minutes; `hf auth login` raises the limit."
+    if status and status >= 500:
+        return f"the Hub is failing (HTTP {status}). Try again later."
+    if isinstance(error, OSError) and error.errno:
+        return f"{constants.HF_HUB_CACHE}: {error.strerror}. Make room there, or set HF_HOME."
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"no usable answer ({detail}). Check the network and any proxy, or try again later."
 
 
 def _ctc_files(card: Card) -> list[str]:
@@ -98,8 +133,11 @@ def _needed_files(card: Card, folder: Path) -> list[Path]:
     name = next((name for name in _WEIGHT_FILES if (folder / name).is_file()), "model.safetensors")
     weights = [name]
     if name.endswith(".json"):
-        weights = sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))
-    files = [folder / "config.json", preprocessors[0], *(folder / name for name in weights)]
+        try:
+            weights = sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder / name} is damaged. Save the model again.") from error
+    files = [folder / "config.json", *preprocessors, *(folder / name for name in weights)]
     if missing := [path.name for path in files if not path.is_file()]:
         raise UserError(f"{folder} has no {missing[0]}. Save the model there with save_pretrained.")
     for name in _ctc_files(card):

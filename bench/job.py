@@ -3,36 +3,37 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...leaderboard.record import ATTRIBUTION_FILE, num_outputs
-from ...tasks.audio import SAMPLE_RATE
-from ...tasks.files import write_json
-from ...tasks.progress import copied_to, progress, say
-from ...tasks.protocol import DataSpec, TaskData, prepare
-from ...upstreams.sources import Located, locate
-from ...upstreams.upstream import Upstream
-from ..errors import RunError
-from ..features.cache import FeatureCache
-from ..features.feeds import Feed, LiveFeed
-from ..features.planning import Demand, claim_stores, fill_stores, open_feed
-from ..features.space import Pin
-from ..features.store import Store
-from ..locks import waiting_lock
-from ..training import ranks
-from ..training.fitting import fit_backend, fit_head, fit_transforms
-from ..training.learner import Learner
-from ..training.loop import train
-from ..training.objective import objective_of
-from ..training.scoring import score
-from ..training.system import state_indices
-from .cell import Cell
-from .results import write_results
-from .trust import trust
-from .variants import reopen_if_outdated
+from ..leaderboard.layout import ATTRIBUTION_FILE
+from ..leaderboard.record import num_outputs
+from ..tasks.audio import SAMPLE_RATE
+from ..tasks.files import write_json
+from ..tasks.progress import copied_to, progress, say
+from ..tasks.protocol import DataSpec, TaskData, prepare
+from ..upstreams.sources import Located, locate
+from ..upstreams.upstream import Upstream
+from .errors import RunError
+from .features.cache import FeatureCache
+from .features.feeds import Feed, LiveFeed
+from .features.planning import Demand, claim_stores, fill_stores, open_feed
+from .features.space import Pin
+from .features.store import Store
+from .locks import waiting_lock
+from .runs.cell import Cell
+from .runs.results import write_results
+from .runs.trust import trust
+from .runs.variants import reopen_outdated, variant
+from .training import ranks
+from .training.fitting import fit_backend, fit_head, fit_transforms
+from .training.learner import Learner
+from .training.loop import train
+from .training.objective import objective_of
+from .training.scoring import score
+from .training.system import state_indices
 
 
 @dataclass
@@ -72,8 +73,7 @@ def carry_out(
                 return errors
             upstream = Upstream(located, first.config.precision, str(device))
             say(_describe(upstream))
-            for cell in cells if ranks.count() == 1 else ():
-                reopen_if_outdated(cell, upstream)
+            reopen_outdated(cells if ranks.count() == 1 else [], upstream)
             session = _Session(upstream, dict(datas or {}), errors)
             demands = _demands(session, [peer for peer in peers if not peer.is_done])
             limits = first.config.cache_dir, first.config.cache.max_gb
@@ -89,7 +89,7 @@ def carry_out(
 
 
 def _score_lyrics(cell: Cell, datas: dict[DataSpec, TaskData]) -> None:
-    from ..alignment.scoring import score_songs  # its libraries are slow to import
+    from .alignment.scoring import score_songs  # its libraries are slow to import
 
     spec = cell.config.data_spec
     data = datas.get(spec) or prepare(spec, cell.config.cache_dir)
@@ -141,6 +141,8 @@ def _finish(session: _Session, cells: list[Cell], feed: Feed) -> None:
     untrained: dict[Cell, Learner] = {}
     for cell in cells:
         with _isolated([cell], session.errors):
+            if ranks.index() == 0:
+                cell.remove_scratch()
             learner = Learner(cell.config, cell.head, feed.upstream, num_outputs(data.facts))
             # Another process may have trained the cell while this one waited for its lock.
             if ranks.gather(cell.is_trained)[0]:
@@ -154,7 +156,7 @@ def _finish(session: _Session, cells: list[Cell], feed: Feed) -> None:
         if ranks.index() == 0 and cell not in session.errors:
             with _isolated([cell], session.errors):
                 if not cell.is_done:
-                    from ..attribution.layers import attribute_layers  # Captum is slow to import
+                    from .attribution.layers import attribute_layers  # Captum is slow to import
 
                     attribution = attribute_layers(learner.system, feed, data)
                     write_json(cell.run_dir / ATTRIBUTION_FILE, attribution)
@@ -172,7 +174,7 @@ def _train_and_record(
     fitted = {cell: learner for cell, learner in learners.items() if cell.head.is_fitted}
     _each(session, fitted, lambda learner: fit_head(learner, feed, data))
     paths = {
-        learner: cell.checkpoint_path
+        learner: cell.checkpoints / f"{variant(cell, feed.upstream)}.checkpoint"
         for cell, learner in learners.items()
         if not cell.head.is_fitted and cell not in session.errors
     }
@@ -198,9 +200,10 @@ def _train_and_record(
         if ranks.index() == 0:
             with _isolated([cell], session.errors):
                 cost = shared_seconds + scores.head_seconds, audio_seconds
+                with suppress(OSError):  # with a read-only home, `predict` asks for --trust
+                    trust(cell.config)
                 write_results(cell, learner, feed, data, rows, scores.outputs, *cost)
-                trust(cell.config)
-                cell.checkpoint_path.unlink(missing_ok=True)
+                cell.remove_checkpoints()
                 audio_seconds = 0.0
 
 
