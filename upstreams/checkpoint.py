@@ -1,5 +1,6 @@
 """From a folder of transformers files to a module that follows the upstream contract."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers.utils import logging
+from transformers.utils import ADAPTER_CONFIG_NAME, logging
 
 from .. import UserError
 from .contract import SAMPLE_RATE
@@ -28,17 +30,32 @@ _TRAINING_OVERRIDES = {
 
 
 def build_encoder(
-    folder: Path, name: str, trim: bool = False, output: str | None = None
+    folder: Path, name: str, vocabulary: Path, trim: bool = False, output: str | None = None
 ) -> nn.Module:
+    """`vocabulary` is read only for a recogniser's `output`."""
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        # transformers would apply it unasked, and the upstream's fingerprint would not show that.
+        raise UserError(
+            f"{folder} holds a PEFT adapter beside its weights. Save the result of "
+            f"merge_and_unload() in a new folder, or remove {ADAPTER_CONFIG_NAME} to go without it."
+        )
     try:
         with quiet():
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            # A config's own choice of attention may be a kernel to fetch from the Hub and run.
+            config = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, attn_implementation=None
+            )
             config.update({k: v for k, v in _TRAINING_OVERRIDES.items() if hasattr(config, k)})
             extractor = transformers.AutoFeatureExtractor.from_pretrained(
                 folder, trust_remote_code=False
             )
             model = _load_weights(folder, name, config, with_ctc_head=bool(output))
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
+        raise UserError(
+            f"The weights of {name} in {folder} are damaged, or hold more than tensors. "
+            "Download or save them again; a git clone needs `git lfs pull`."
+        ) from error
+    except (OSError, ValueError, RuntimeError, ImportError, StrictDataclassError) as error:
         raise UserError(f"Cannot load {name} from {folder}: {error}") from error
     if (rate := getattr(extractor, "sampling_rate", None)) != SAMPLE_RATE:
         raise UserError(f"{name} expects audio at {rate} Hz. Wrap it in a plugin that resamples.")
@@ -47,7 +64,7 @@ def build_encoder(
     if trim:
         raise UserError(f"Only Whisper pads its input. Remove 'trim' from the card of {name}.")
     if output:
-        ctc_output = CtcOutput(folder, config, output)
+        ctc_output = CtcOutput(vocabulary, config, output)
         # The fast path ends at the blocks, and an adapter would come between them and the head.
         if PackedWav2Vec2.supports(config) and not getattr(config, "add_adapter", False):
             return PackedRecogniser(model, extractor.do_normalize, ctc_output)
@@ -71,7 +88,13 @@ def _load_weights(folder: Path, name: str, config: Any, with_ctc_head: bool) -> 
 
         model_class, options = WhisperEncoder, {"key_mapping": {r"^(model\.)?encoder\.": ""}}
     model, report = model_class.from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True, **options
+        folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
+        use_kernels=False,  # by default, layers are swapped for code fetched from the Hub
+        **options,
     )
     if "lm_head.weight" in report["missing_keys"]:
         raise no_head

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from .. import UserError
 from .contract import Stream
 from .fast.wav2vec2 import PackedWav2Vec2
-from .sources.hub import VOCABULARY_FILE
 
 # Wide enough to be rare: frames piled up at a limit would collapse a Gaussian fitted to them.
 PLLR_LIMIT = 30.0
@@ -24,17 +23,18 @@ class CtcOutput(nn.Module):
 
     columns: Tensor
 
-    def __init__(self, folder: Path, config: Any, kind: str) -> None:
+    def __init__(self, vocabulary: Path, config: Any, kind: str) -> None:
         super().__init__()
         blank = config.pad_token_id
         if blank not in range(config.vocab_size):
-            raise UserError(f"{folder / 'config.json'} names no blank. Correct its pad_token_id.")
-        spoken = _spoken_tokens(folder / VOCABULARY_FILE, config.vocab_size)
+            path = vocabulary.with_name("config.json")
+            raise UserError(f"{path} names no blank. Correct its pad_token_id.")
+        spoken = _spoken_tokens(vocabulary, config.vocab_size)
         columns = sorted({blank, *spoken})
         self.tokens, self.blank = [spoken.get(c, "") for c in columns], columns.index(blank)
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
         self._is_pllr = kind == "pllr"
-        self.stream = Stream(len(columns), columns.index(blank) if self._is_pllr else None)
+        self.stream = Stream(len(columns), self.blank if self._is_pllr else None)
 
     def forward(self, logits: Tensor) -> Tensor:
         logits = logits.index_select(-1, self.columns)
