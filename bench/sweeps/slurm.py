@@ -1,14 +1,16 @@
 """`launcher=slurm`: extraction jobs, then arrays of cells, then a job for the leaderboard."""
 
+import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError
-from submitit.helpers import Checkpointable
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.helpers import Checkpointable, clean_env
 
 from ... import UserError
 from ...tasks.progress import say
@@ -18,7 +20,8 @@ from .closing import close
 from .local import run_job
 from .plan import Plan
 
-_CLOSING_JOB = {"cpus_per_task": 1, "gpus_per_node": None}
+# What a user or a site sets on purpose, as opposed to what describes the current allocation.
+_SETTING_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _POLL_SECONDS = 5
 
 
@@ -30,8 +33,11 @@ class _Requeued(Checkpointable):
 
 
 def check_available(config: Config) -> None:
-    if config.launcher == "slurm" and not shutil.which("sbatch"):
-        raise UserError("launcher=slurm needs sbatch. Run this on a login node of the cluster.")
+    for program in ("sbatch", "srun") if config.launcher == "slurm" else ():
+        if not shutil.which(program):
+            raise UserError(
+                f"launcher=slurm needs {program}. Run this on a login node of the cluster."
+            )
 
 
 def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
@@ -61,8 +67,8 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
                     log = str(task.paths.stderr)
                     cell.slot.note(job=_array_ids([task])[0], log=log)
         if closes:
-            _submit(plan, "leaderboard", [partial(close, plan)], arrays, submitted, **_CLOSING_JOB)
-    except FailedJobError as error:
+            _submit(plan, "leaderboard", [partial(close, plan)], arrays, submitted, is_small=True)
+    except (FailedJobError, FailedSubmissionError) as error:
         for job in submitted:
             job.cancel(check=False)
         raise UserError(
@@ -81,9 +87,10 @@ def _submit(
     functions: Sequence[Callable[[], object]],
     after: list[Any],
     submitted: list[Any],
-    **overrides: Any,
+    is_small: bool = False,
 ) -> list[Any]:
     slurm = plan.config.slurm
+    cpus, gpus = (1, 0) if is_small else (slurm.cpus, _num_gpus(plan.config))
     executor = submitit.SlurmExecutor(plan.out / ".slurm", max_num_timeout=slurm.max_requeues)
     parameters = {
         "job_name": f"lidbench-{name}",
@@ -92,8 +99,12 @@ def _submit(
         "qos": slurm.qos,
         "time": slurm.minutes,
         "mem": slurm.memory_gb and f"{round(slurm.memory_gb * 1024)}M",
-        "cpus_per_task": slurm.cpus,
-        "gpus_per_node": _num_gpus(plan.config) or None,
+        "cpus_per_task": cpus,
+        # In some Slurm versions srun does not inherit this from sbatch.
+        "srun_args": cpus and [f"--cpus-per-task={cpus}"],
+        "gpus_per_node": gpus or None,
+        # submitit's default, "submitit", is refused where a cluster enforces its own keys.
+        "wckey": None,
         "setup": slurm.setup,
         "array_parallelism": slurm.array_limit,
         # `afterany`, so that one failure stops neither the other cells nor the leaderboard.
@@ -101,12 +112,20 @@ def _submit(
         "signal_delay_s": min(90, slurm.minutes * 15),
         "additional_parameters": {"requeue": True},
     }
-    executor.update_parameters(
-        **{k: v for k, v in (parameters | overrides).items() if v is not None}
-    )
-    jobs = executor.map_array(_Requeued(), functions)
+    executor.update_parameters(**parameters)
+    with _outside_any_allocation():
+        jobs = executor.map_array(_Requeued(), functions)
     submitted += jobs
     return jobs
+
+
+@contextmanager
+def _outside_any_allocation() -> Iterator[None]:
+    """Jobs sent from an interactive one would inherit its CPU binding and memory, and not start."""
+    settings = {k: v for k, v in os.environ.items() if k.startswith(_SETTING_VARIABLES)}
+    with clean_env():
+        os.environ.update(settings)
+        yield
 
 
 def _num_gpus(config: Config) -> int:
