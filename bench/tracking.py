@@ -1,6 +1,7 @@
 """Weights & Biases, off unless asked for. A run is sent once its folder is safely written."""
 
 import os
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from ..tasks.files import digest
 from ..tasks.progress import say
 from .errors import reason
 from .runs.cell import Cell
+
+# By default W&B waits for ever for a connection that has gone.
+_UPLOAD_SECONDS = 300
 
 
 def track(cells: Sequence[Cell]) -> None:
@@ -36,6 +40,9 @@ def _send(cell: Cell, result: Result) -> None:
     mode: Any = settings.mode
     with wandb.init(
         mode=mode,
+        # WANDB_RUN_ID and WANDB_RESUME, left by other work, would merge all cells into one run.
+        id=uuid.uuid4().hex[:12],
+        resume="never",
         project=settings.project,
         entity=settings.entity,
         group=out.name,
@@ -43,9 +50,17 @@ def _send(cell: Cell, result: Result) -> None:
         config=result["config"] | {"run_id": result["id"]},
         dir=out,
         reinit="create_new",
-        # This process did not train, so its console, code and system figures would mislead.
         settings=wandb.Settings(
-            silent=True, console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True
+            silent=True,
+            finish_timeout=_UPLOAD_SECONDS,
+            finish_timeout_raises=True,
+            # This process did not train, so its console, code and system figures would mislead.
+            console="off",
+            save_code=False,
+            disable_git=True,
+            x_disable_stats=True,
+            x_disable_meta=True,
+            x_save_requirements=False,
         ),
     ) as run:
         for epoch in result["training"]["history"]:
@@ -53,13 +68,16 @@ def _send(cell: Cell, result: Result) -> None:
         for split, metrics in result["metrics"].items():
             numbers = {name: v for name, v in metrics.items() if isinstance(v, int | float)}
             run.summary.update({f"{split}/{name}": value for name, value in numbers.items()})
-            counts: Any = [
-                [true, predicted, count]
-                for true, row in metrics.get("confusion", {}).items()
-                for predicted, count in row.items()
-            ]
-            table = wandb.Table(["Actual", "Predicted", "nPredictions"], counts)
-            fields = {name: name for name in ("Actual", "Predicted", "nPredictions")}
-            chart = wandb.plot_table("wandb/confusion_matrix/v1", table, fields, {"title": split})
-            run.log({f"{split}/confusion": chart})
+            if confusion := metrics.get("confusion"):
+                run.log({f"{split}/confusion": _confusion_chart(confusion, split)})
         run.summary.update({f"cost/{name}": value for name, value in result["cost"].items()})
+
+
+def _confusion_chart(confusion: dict[str, dict[str, int]], title: str) -> Any:
+    """W&B's own chart, which its `confusion_matrix` can only build from every clip's labels."""
+    import wandb
+
+    columns: Any = ["Actual", "Predicted", "nPredictions"]
+    counts: Any = [[true, *answer] for true, row in confusion.items() for answer in row.items()]
+    table, fields = wandb.Table(columns, counts), {name: name for name in columns}
+    return wandb.plot_table("wandb/confusion_matrix/v1", table, fields, {"title": title})
