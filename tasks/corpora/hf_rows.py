@@ -6,9 +6,11 @@ Arrow batches are read as they are stored, so no audio is decoded and torchcodec
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -63,7 +65,7 @@ def _stored_rows(source: Path | str, config: str | None, files: Path) -> pl.Data
     index = files / "datasets" / f"{digest([version, config, str(files)])}.parquet"
     index.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(index.with_suffix(".lock")):
-        if index.exists():
+        with suppress(OSError, pl.exceptions.PolarsError):  # absent or damaged: made again
             rows = pl.read_parquet(index, glob=False)
             if all(Path(path).exists() for path in rows[AUDIO].drop_nulls()):
                 return rows
@@ -112,19 +114,22 @@ def _parts(source: Path | str, config: str | None) -> Iterator[_Part]:
         return
     import datasets
     from datasets.exceptions import DatasetsError
+    from huggingface_hub.utils import httpx
 
     if config and isinstance(source, Path):
         raise UserError(f"{source} was saved to disk and has no configs. Leave ':{config}' out.")
+    # A download that breaks off raises the HTTP library's own errors, which are no OSErrors.
+    failures = OSError, ValueError, RuntimeError, ImportError, DatasetsError, httpx.HTTPError
     try:
         if isinstance(source, Path):
             loaded = datasets.load_from_disk(str(source))
         else:
             loaded = datasets.load_dataset(source, config)
-    except (OSError, ValueError, RuntimeError, ImportError, DatasetsError) as error:
+    except failures as error:
         raise UserError(
             f"Cannot load the dataset {source}: {error.__cause__ or error}\n"
-            "Check its name, its config (hf:org/name:config) and your access (`hf auth login`). "
-            "If it is not Parquet, get it with `hf download` and name the folder."
+            "Check its name, its config (hf:org/name:config), the network and your access "
+            "(`hf auth login`). If it is not Parquet, `hf download` it and name the folder."
         ) from error
     splits: Any = loaded if isinstance(loaded, dict) else {"train": loaded}
     for split, dataset in splits.items():
@@ -164,7 +169,12 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
             f"{source} needs one column of audio, and has {', '.join(audio_columns) or 'none'} "
             f"among {', '.join(part.schema.names)}. Name the one to use 'audio'."
         )
-    features = datasets.Features.from_arrow_schema(part.schema)
+    try:
+        features = datasets.Features.from_arrow_schema(part.schema)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot read the columns of {source} ({error}). Run: pip install --upgrade datasets"
+        ) from error
     plain = [
         field.name
         for field in part.schema
@@ -177,7 +187,7 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
     with progress(f"Writing out the audio of {place}", part.num_rows) as advance:
         for batch in part.batches:
             paths = [_audio_path(c, folder, files) for c in batch[audio_columns[0]].to_pylist()]
-            cells = {name: pl.Series(batch[name]).cast(pl.String) for name in plain}
+            cells = {name: _as_text(pl.Series(batch[name])) for name in plain}
             tables.append(pl.DataFrame({AUDIO: pl.Series(paths, dtype=pl.String), **cells}))
             advance(len(paths))
     class_names = [
@@ -190,15 +200,27 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
     return pl.concat(tables).with_columns(*class_names, *constants)
 
 
+def _as_text(column: pl.Series) -> pl.Series:
+    is_duration = column.dtype == pl.Duration
+    return (column.dt.total_seconds(fractional=True) if is_duration else column).cast(pl.String)
+
+
 def _audio_path(cell: dict[str, Any] | bytes | None, folder: Path, files: Path) -> str | None:
     stored: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
     content, name = stored.get("bytes"), stored.get("path")
     suffix = Path(name or "").suffix.lower()
     if stored.get("array") and stored.get("sampling_rate"):
-        wav = io.BytesIO()
-        soundfile.write(wav, stored["array"], stored["sampling_rate"], "PCM_32", format="WAV")
-        content, suffix = wav.getvalue(), ".wav"
+        content, suffix = _as_wav(np.array(stored["array"]), stored["sampling_rate"]), ".wav"
     if not content:
         return name and str(folder.absolute() / name)
     suffix = suffix if suffix in audio.SUFFIXES else ".audio"
     return str(write_once(files / "audio", content, suffix))
+
+
+def _as_wav(samples: np.ndarray, rate: int) -> bytes:
+    """Whole numbers are 16-bit samples, and the longer axis is time."""
+    samples = samples / 2**15 if samples.dtype.kind == "i" else samples
+    is_channels_first = len(samples) < samples.shape[-1]
+    wav = io.BytesIO()
+    soundfile.write(wav, samples.T if is_channels_first else samples, rate, "PCM_32", format="WAV")
+    return wav.getvalue()

@@ -2,6 +2,7 @@ import io
 import json
 import shutil
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import datasets
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 from helpers import tone
+from huggingface_hub.utils import httpx
 
 from lidbench import UserError
 from lidbench.tasks import audio
@@ -165,3 +167,36 @@ def test_faults_are_named(source, put):
         open_corpus("hf:")
     with pytest.raises(UserError, match="Cannot load the dataset org/absent"):
         open_corpus("hf:org/absent")
+
+
+def test_durations_stereo_arrays_and_whole_number_samples(source):
+    stereo = {"array": [[0.5] * 9, [0.0] * 9], "sampling_rate": 16_000}
+    whole = {"array": [8192] * 9, "sampling_rate": 16_000}
+    for name, samples in (("stereo", stereo), ("whole", whole)):
+        columns = {"audio": [samples], "language": ["de"], "pause": [timedelta(seconds=1.5)]}
+        pq.write_table(pa.table(columns), file := source / f"{name}.parquet")
+        path, pause = open_corpus(str(file)).clips.select("path", "pause").row(0)
+        assert (audio.read(path).tolist(), pause) == ([0.25] * 9, "1.5")
+
+
+def test_a_damaged_list_of_rows_is_made_again(source):
+    file = str(write_parquet(source / "a.parquet", dataset(language=["de"])))
+    before = open_corpus(file).clips
+    (index,) = home().rglob("datasets/*.parquet")
+    index.write_bytes(index.read_bytes()[:50])
+    assert open_corpus(file).clips.equals(before)
+
+
+def test_a_newer_kind_of_column_and_a_broken_download_are_explained(source, monkeypatch):
+    newer = {"huggingface": json.dumps({"info": {"features": {"x": {"_type": "Hologram"}}}})}
+    table = pa.table({"audio": [encoded(0)], "language": ["de"], "x": [1]}, metadata=newer)
+    pq.write_table(table, source / "a.parquet")
+    with pytest.raises(UserError, match="upgrade datasets"):
+        open_corpus(str(source / "a.parquet"))
+
+    def breaking_off(*_):
+        raise httpx.RemoteProtocolError("peer closed connection")
+
+    monkeypatch.setattr(datasets, "load_dataset", breaking_off)
+    with pytest.raises(UserError, match="peer closed connection"):
+        open_corpus("hf:org/name")
