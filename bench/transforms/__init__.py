@@ -39,4 +39,4 @@ def build_transforms(
 def check_fittable(config: Config) -> None:
     """For a run that is to be trained; a saved one needs no extra."""
     if config.units and find_spec("faiss") is None:
-        raise UserError(f'units={config.units} needs faiss. Run: pip install ".[units]"')
+        raise UserError(f"units={config.units} needs faiss. Run: pip install faiss-cpu")

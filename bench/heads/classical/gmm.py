@@ -6,9 +6,8 @@ from torch.nn import functional
 
 from .. import Batches
 from ..scale import Scale
-from .options import check_positive
 from .passes import collect
-from .ubm import Ubm, map_offsets
+from .ubm import AdaptableUbm
 
 
 class Gmm(nn.Module):
@@ -18,9 +17,7 @@ class Gmm(nn.Module):
         self, width: int, num_classes: int, gaussians: int = 256, relevance: float = 16.0
     ) -> None:
         super().__init__()
-        check_positive(gaussians=gaussians, relevance=relevance)
-        self.relevance = relevance
-        self.ubm = Ubm(width, gaussians)
+        self.ubm = AdaptableUbm(width, gaussians, relevance)
         self.register_buffer("offsets", torch.zeros(num_classes, gaussians, width))
         self.scale = Scale()
 
@@ -32,7 +29,7 @@ class Gmm(nn.Module):
             members = functional.one_hot(labels, len(sums)).T.double()
             for total, by_clip in zip((counts, sums), self.ubm.statistics(clips), strict=True):
                 total += torch.tensordot(members, by_clip.double(), dims=1)
-        self.offsets.copy_(map_offsets(counts, sums, self.relevance))
+        self.offsets.copy_(self.ubm.map_offsets(counts, sums))
         self.scale.fit(*collect(self.log_likelihoods, dev))
 
     def log_likelihoods(self, clips: list[Tensor]) -> Tensor:

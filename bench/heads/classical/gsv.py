@@ -4,9 +4,8 @@ from torch import Tensor, nn
 
 from .. import Batches
 from ..backends import Svm
-from .options import check_positive
 from .passes import collect
-from .ubm import Ubm, map_offsets
+from .ubm import AdaptableUbm
 
 
 class Gsv(nn.Module):
@@ -14,9 +13,7 @@ class Gsv(nn.Module):
         self, width: int, num_classes: int, gaussians: int = 256, relevance: float = 16.0
     ) -> None:
         super().__init__()
-        check_positive(gaussians=gaussians, relevance=relevance)
-        self.relevance = relevance
-        self.ubm = Ubm(width, gaussians)
+        self.ubm = AdaptableUbm(width, gaussians, relevance)
         self.classifier = Svm(gaussians * width, num_classes)
 
     def fit(self, train: Batches, dev: Batches) -> None:
@@ -25,7 +22,7 @@ class Gsv(nn.Module):
 
     def supervectors(self, clips: list[Tensor]) -> Tensor:
         """Half the squared distance of two bounds the KL divergence of their mixtures."""
-        offsets = map_offsets(*self.ubm.statistics(clips), self.relevance)
+        offsets = self.ubm.map_offsets(*self.ubm.statistics(clips))
         return (offsets * self.ubm.weights.sqrt()[:, None]).flatten(1)
 
     def forward(self, clips: list[Tensor]) -> Tensor:

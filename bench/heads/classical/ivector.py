@@ -24,7 +24,7 @@ class IVector(nn.Module):
         classifier: str = "lr",
     ) -> None:
         super().__init__()
-        check_positive(gaussians=gaussians, dimensions=dimensions, iterations=iterations)
+        check_positive(dimensions=dimensions, iterations=iterations)
         check_choice("classifier", classifier, BACKENDS)
         self.iterations = iterations
         self.ubm = Ubm(width, gaussians)

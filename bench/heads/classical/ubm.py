@@ -11,6 +11,7 @@ from ....tasks.progress import progress
 from ...transforms.units import uniform_sample
 from .. import Batches
 from ..frame_linear import frame_linear
+from .options import check_positive
 
 FRAMES_PER_GAUSSIAN = 1000
 VARIANCE_FLOOR = 0.01
@@ -34,6 +35,7 @@ class Ubm(nn.Module):
 
     def __init__(self, width: int, gaussians: int) -> None:
         super().__init__()
+        check_positive(gaussians=gaussians)
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
         self.register_buffer("weights", torch.full((gaussians,), 1 / gaussians))
@@ -140,9 +142,15 @@ class Ubm(nn.Module):
         return weight / math.log(2), bias / math.log(2)
 
 
-def map_offsets(counts: Tensor, sums: Tensor, relevance: float) -> Tensor:
-    """How many standard deviations MAP adaptation to these statistics moves each mean."""
-    return sums / (counts[..., None] + relevance)
+class AdaptableUbm(Ubm):
+    def __init__(self, width: int, gaussians: int, relevance: float) -> None:
+        super().__init__(width, gaussians)
+        check_positive(relevance=relevance)
+        self._relevance = relevance
+
+    def map_offsets(self, counts: Tensor, sums: Tensor) -> Tensor:
+        """How many standard deviations MAP adaptation to these statistics moves each mean."""
+        return sums / (counts[..., None] + self._relevance)
 
 
 def _powers(frames: Tensor) -> Tensor:
