@@ -9,7 +9,9 @@ import numpy as np
 import polars as pl
 
 from .. import UserError
-from ..leaderboard import layout, record
+from ..leaderboard import layout
+from ..leaderboard.facts import MemberFacts
+from ..leaderboard.runs import read_checked_result
 from ..tasks import audio
 from ..tasks.index import index_audio
 from ..tasks.manifest import COLUMNS
@@ -48,7 +50,7 @@ def predict(
         raise UserError(f"Give the timeline a step of 0.1 to {MAX_WINDOW_SECONDS} seconds.")
     paths = audio_files([audio] if isinstance(audio, str | Path) else audio)
     run_dir, overrides = Path(run), flatten(keys)
-    result = record.read_result(run_dir)
+    result = read_checked_result(run_dir)
 
     def hear(folder: Path, own_overrides: Settings) -> _Heard:
         return _hear(restore(folder, own_overrides, trust), paths, timeline_seconds)
@@ -83,7 +85,7 @@ def _hear(restored: Restored, paths: list[Path], timeline_seconds: float | None)
 
 def _hear_fused(
     run_dir: Path,
-    members: list[record.MemberFacts],
+    members: list[MemberFacts],
     overrides: Settings,
     hear: Callable[[Path, Settings], _Heard],
 ) -> _Heard:

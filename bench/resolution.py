@@ -1,24 +1,27 @@
 """From settings to a checked, complete `Config`, before anything is read or downloaded."""
 
 import math
-import os
+import pkgutil
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 from typing import cast
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from .. import UserError, upstreams
+from .. import UserError, __version__, upstreams
+from ..leaderboard.layout import RESULT_FILE
 from ..tasks.augmentation import FOLDS
 from ..tasks.definitions import TASKS
 from ..tasks.files import home
 from ..tasks.protocol import MAX_WINDOW_SECONDS
 from ..tasks.transcripts import MONO_RUNS
-from ..upstreams.registry import anchored
-from ..upstreams.sources import is_plugin
+from ..upstreams.card import defaults_of
+from ..upstreams.registry import absolute, anchored
+from .combinations import MeaninglessError, check_combination, check_recogniser
 from .config import Align, Augmentation, Config, Window
 from .heads import HEADS, HeadKind
 from .settings import Settings, flatten
@@ -65,24 +68,36 @@ _FINETUNING = {
     "train.checkpointing": False,
 }
 _LORA = {"train.upstream_lr": 3e-4, "train.lora_rank": 16}
-_LYRICS_KEYS = {"task", "data", "upstream", "precision", "align"}
+_LYRICS_KEYS = {"task", "data", "upstream", "precision", "align", "skip_bad_audio"}
 _LYRICS_KEYS |= {"device", "out", "launcher", "workers", "cache", "wandb", "slurm"}
 _UPSAMPLING = {"train.language_exponent": 0.7, "train.source_exponent": 0.9}
-
-
-class MeaninglessError(UserError):
-    """Valid values that make no experiment together. A sweep leaves such cells out."""
 
 
 def check_keys(settings: Settings) -> None:
     if "members" in settings:
         raise UserError("This is a fusion's config. Repeat it with `lidbench fuse` on its members.")
     for key in settings:
-        if key not in _BLANK and not re.fullmatch(r"(test_sets|head_options)\.\w[\w-]*", key):
+        if not _is_key(key):
             grouped = [known for known in _BLANK if known.endswith(f".{key}")]
             raise UserError.unknown(
                 "key", key, grouped or [*_BLANK, "test_sets.NAME", "head_options.NAME"]
             )
+
+
+def stored_settings(settings: Settings, where: Path) -> Settings:
+    """A run's settings, which a version of lidbench with more or fewer keys may have written."""
+    given = {key: value for key, value in settings.items() if value not in (None, [])}
+    if "members" not in given and (unknown := [key for key in given if not _is_key(key)]):
+        raise UserError(
+            f"{where} sets {', '.join(unknown)}, which lidbench {__version__} does not have. "
+            f"Use the version that made the run, which its {RESULT_FILE} names."
+        )
+    check_keys(given)
+    return given
+
+
+def _is_key(key: str) -> bool:
+    return key in _BLANK or bool(re.fullmatch(r"(test_sets|head_options)\.\w[\w-]*", key))
 
 
 def resolve(settings: Settings) -> Config:
@@ -98,9 +113,9 @@ def resolve(settings: Settings) -> Config:
     _check_lyrics(config, given, card)
     _drop_unused(config)
     _check_ranges(config)
-    _check_combination(config)
-    _check_ctc(config)
-    _check_upstream(config, card)
+    check_combination(config, card)
+    if card.has_one_state:
+        config.layers = "weighted"  # of one state, every mix is the same
     _anchor_paths(config)
     return config
 
@@ -141,24 +156,27 @@ def _defaults(given: Settings, card: upstreams.Card) -> Settings:
 
 
 def _typed(values: Settings) -> Config:
-    node = OmegaConf.structured(Config)
-    for key, value in values.items():
-        is_shell = key == "slurm.setup"
-        if "${" in str(value) and not is_shell:
+    node, plain = OmegaConf.structured(Config), dict(values)
+    # A shell's own ${VARIABLE} reaches the job script as typed, so OmegaConf never sees it.
+    setup = plain.pop("slurm.setup", [])
+    if not all(isinstance(line, str) for line in setup):
+        raise UserError("slurm.setup takes lines of text. Put each line in quotes.")
+    for key, value in plain.items():
+        if "${" in str(value) or MISSING in (value if isinstance(value, list) else [value]):
             raise UserError(f"{key}={value}: values are not interpolated. Write the value itself.")
         try:
-            # Escaped, a shell's own ${VARIABLE} reaches the job script as typed.
-            plain = [line.replace("${", r"\${") for line in value] if is_shell else value
-            OmegaConf.update(node, key, plain)
+            OmegaConf.update(node, key, value)
         except OmegaConfBaseException as error:
             fault = str(error).partition("\n")[0]
             raise UserError(f"{key}={value} is not valid: {fault}.") from error
-    return cast(Config, OmegaConf.to_object(node))
+    config = cast(Config, OmegaConf.to_object(node))
+    config.slurm.setup = list(setup)
+    return config
 
 
 def _drop_unused(config: Config) -> None:
     """Blank what has no effect, so that it makes no second run or leaderboard row."""
-    train = config.train
+    train, config.skip_bad_audio = config.train, config.skip_bad_audio or None
     if config.frozen:
         train.upstream_lr = train.warmup_epochs = train.checkpointing = None
     if config.tuning != "full":
@@ -176,16 +194,30 @@ def _drop_unused(config: Config) -> None:
     config.augmentation = Augmentation(**{k: v for k, v in vars(config.augmentation).items() if v})
     if config.augment == "none":
         config.augmentation.musan = config.augmentation.rooms = config.augmentation.seed = None
-    if config.head in HEADS and HEADS[config.head].is_fitted:
-        config.augmentation.specaugment = None
     if config.fusion == "append":
         config.fusion = None  # joined upstreams are appended anyway
     if config.head in HEADS and HEADS[config.head].is_fitted:
+        config.augmentation.specaugment = None
         train.epochs, train.lr, train.batch_size, train.accumulate = 1, 1.0, 32, 1
         train.sampler, train.language_exponent, train.source_exponent = "shuffle", None, None
         train.batches_per_epoch = train.weight_decay = train.clip_norm = train.average = None
     if config.layers.isdigit():
         config.layers = str(int(config.layers))
+    if config.head_options and config.head in HEADS:  # a plugin's defaults take running its code
+        config.head_options = _unlike_defaults(HEADS[config.head], config.head_options)
+
+
+def _unlike_defaults(head: HeadKind, options: dict[str, str]) -> dict[str, str]:
+    """In one spelling each. Unknown and invalid options stay, for the head to refuse."""
+    defaults, kept = defaults_of(pkgutil.resolve_name(head.source)), {}
+    for name, text in options.items():
+        default, value = defaults.get(name), text
+        if isinstance(default, int | float):
+            with suppress(ValueError):
+                value = type(default)(text)
+        if value != default:
+            kept[name] = value if isinstance(value, str) else str(value).removesuffix(".0")
+    return kept
 
 
 def _check_lyrics(config: Config, given: Settings, card: upstreams.Card) -> None:
@@ -204,14 +236,6 @@ def _check_lyrics(config: Config, given: Settings, card: upstreams.Card) -> None
             raise MeaninglessError(f"task={config.task} trains nothing. Leave out {key}=.")
 
 
-def check_recogniser(card: upstreams.Card) -> None:
-    if not card.source.startswith("hf:"):
-        raise MeaninglessError(
-            f"{card.name} is no CTC checkpoint. Name one, such as upstream=wav2vec2-base-960h, "
-            "or a run with head=ctc."
-        )
-
-
 def _check_ranges(config: Config) -> None:
     for key, (lowest, highest) in _RANGES.items():
         value = cast(float | None, reduce(getattr, key.split("."), config))
@@ -221,93 +245,19 @@ def _check_ranges(config: Config) -> None:
             raise UserError(f"{key}={value} is out of range. Give a number {wanted}{limit}.")
 
 
-def _check_combination(config: Config) -> None:
-    if TASKS[config.task].adds_speech and not config.speech:
-        raise UserError(f"task={config.task} needs speech=CORPUS beside the singing in data=.")
-    if config.speech and not TASKS[config.task].adds_speech:
-        raise UserError(f"task={config.task} takes no speech=. Use task=ulid, or leave it out.")
-    if config.devices > 1 and config.train.batch_size < 2 * config.devices:
-        raise UserError("train.batch_size is shared by all devices. Give each at least 2 clips.")
-    is_fitted = config.head in HEADS and HEADS[config.head].is_fitted
-    if (is_fitted or config.head == "linear") and config.backend:
-        raise MeaninglessError(f"backend= takes an embedding, which {config.head} does not give.")
-    if (is_fitted or config.head == "linear") and config.fusion:
-        raise MeaninglessError(f"{config.head} cannot share separate inputs. Use fusion=append.")
-    if config.frozen:
-        return
-    if is_fitted or config.pca or config.units:
-        raise MeaninglessError("What is fitted needs frozen states. Use tuning=frozen.")
-    if config.layers.isdigit():
-        raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
-    if config.feed in ("pooled", "frames"):
-        raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
-    if (config.train.warmup_epochs or 0) >= config.train.epochs:
-        raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
-
-
-def _check_ctc(config: Config) -> None:
-    task, train = TASKS[config.task], config.train
-    if task.is_monolingual and not config.mono:
-        runs = ", ".join(MONO_RUNS)
-        raise UserError(f"task={task.name} needs mono=, with a language or one of {runs}.")
-    if config.mono and not task.is_monolingual:
-        raise MeaninglessError(f"task={task.name} takes no mono=. Use an ml-superb-mono task.")
-    if task.writes_text and config.head != "ctc":
-        raise MeaninglessError(f"{config.head} writes no text. Use head=ctc for {task.name}.")
-    if config.head == "ctc" and (config.backend or config.fusion):
-        raise MeaninglessError("ctc has no embedding. Leave out backend= and fusion=.")
-    if (train.batches_per_epoch or 0) % train.accumulate:
-        raise UserError(
-            f"train.batches_per_epoch={train.batches_per_epoch} would end an epoch within an "
-            f"update. Give a multiple of train.accumulate, which is {train.accumulate}."
-        )
-
-
-def _check_upstream(config: Config, card: upstreams.Card) -> None:
-    if card.is_signal_processing and not config.frozen:
-        raise MeaninglessError(f"{card.name} has no weights to finetune. Use tuning=frozen.")
-    if card.parts and not config.frozen:
-        raise MeaninglessError(f"{card.name} takes chosen states as they are. Use tuning=frozen.")
-    if card.has_one_state:
-        if config.layers not in ("weighted", "last", "0"):
-            raise MeaninglessError(f"{card.name} has only one state. Leave out layers=.")
-        config.layers = "weighted"  # of one state, every mix is the same
-    if config.fusion and len(card.parts) < 2:
-        raise MeaninglessError("fusion=separate needs several upstreams, joined as in A@6+B@4.")
-    if config.head == "prlm" and not config.units and not _may_give_tokens(card):
-        raise MeaninglessError(
-            f"prlm needs tokens. Use a PLLR upstream for {card.name}, or units=."
-        )
-    if card.has_zero_mean and config.head == "linear" and not config.units:
-        raise MeaninglessError(
-            f"Every clip of {card.name} has a mean of zero, which leaves the linear head nothing. "
-            "Use head=xvector or head=ivector."
-        )
-
-
-def _may_give_tokens(card: upstreams.Card) -> bool:
-    if card.parts:
-        return all(_may_give_tokens(part.card) for part in card.parts)
-    return card.options.get("output") == "pllr" or is_plugin(card)
-
-
 def _anchor_paths(config: Config) -> None:
     """Make paths absolute, so that a run's config.yaml works from any folder."""
-    config.out, config.cache.dir = _absolute(config.out), _absolute(config.cache.dir)
+    config.out, config.cache.dir = absolute(config.out), absolute(config.cache.dir)
     config.upstream, config.head = anchored(config.upstream), anchored(config.head)
     config.data = _corpus(config.data)
     config.speech = config.speech and _corpus(config.speech)
     config.test_sets = {name: _corpus(source) for name, source in config.test_sets.items()}
-    config.align.run = config.align.run and _absolute(config.align.run)
+    config.align.run = config.align.run and absolute(config.align.run)
     config.align.separate = config.align.separate and _corpus(config.align.separate)
     augmentation = config.augmentation
-    augmentation.musan = augmentation.musan and _absolute(augmentation.musan)
-    augmentation.rooms = augmentation.rooms and _absolute(augmentation.rooms)
+    augmentation.musan = augmentation.musan and absolute(augmentation.musan)
+    augmentation.rooms = augmentation.rooms and absolute(augmentation.rooms)
 
 
 def _corpus(source: str) -> str:
-    return _absolute(source) if Path(source).expanduser().exists() else anchored(source)
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - links stay as typed
+    return absolute(source) if Path(source).expanduser().exists() else anchored(source)

@@ -11,11 +11,13 @@ import numpy as np
 from .. import UserError
 from ..tasks.files import digest
 from . import statistics
+from .facts import SplitFacts
 from .layout import RESULT_FILE
 from .naming import Name, row_names
-from .record import Result, SplitFacts, ranking_metric
+from .privacy import corpus_name, without_folders
+from .record import Result, ranking_metric
 from .rows import Row, grouped, to_rows
-from .runs import load_runs, without_folders
+from .runs import load_runs
 from .summary import Summary
 
 
@@ -154,8 +156,8 @@ def _titles(results: dict[str, Result]) -> dict[str, str]:
     """Task and corpus, and as much else as tells the contests apart."""
 
     def plain(key: str) -> str:
-        task, corpus = results[key]["task"]["name"], without_folders(results[key]["data"]["name"])
-        return ", ".join([f"{task} on {corpus}", *_kind(results[key])])
+        task, corpus = results[key]["task"]["name"], corpus_name(results[key])
+        return without_folders(", ".join([f"{task} on {corpus}", *_kind(results[key])]))
 
     titles = {}
     for title, keys in grouped(results, plain).items():

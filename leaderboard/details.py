@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from . import record
+from .board import slug
 from .record import LOGISTICS_KEYS
 from .rows import CHOSEN_ON_DEV, GRADIENT_KEYS, Row, flat_config, is_fitted, setting_text
 from .statistics import wilson
@@ -70,9 +71,9 @@ def command(row: Row) -> str:
     """Repeats the row's first seed. Every setting is spelled out, as defaults may change."""
     if not (members := row.runs[0].members):
         return _run_command(row.result)
-    folder = f"members-{row.result['id'][:6]}"
+    folder = f"members-{slug(row.result['id'])[:6]}"
     runs = [_run_command(member, f"out={folder}") for member in members]
-    return "\n".join([*runs, f"lidbench fuse {shlex.quote(folder)}/* out=runs"])
+    return "\n".join([*runs, f"lidbench fuse {folder}/* out=runs"])
 
 
 def _run_command(result: record.Result, *added: str) -> str:
@@ -81,7 +82,9 @@ def _run_command(result: record.Result, *added: str) -> str:
     words = [
         f"{key}={setting_text(value)}"
         for key, value in flat_config(result["config"]).items()
-        if value is not None and left_out.isdisjoint([key, key.partition(".")[0]])
+        if value is not None
+        and left_out.isdisjoint([key, key.partition(".")[0]])
+        and re.fullmatch(r"[a-z][a-z_]*(\.[\w-]+)?", key)  # not `--trust`, nor `Slurm.setup`
     ]
     lines = ["lidbench run"]
     for word in map(shlex.quote, [*words, *added]):

@@ -11,8 +11,8 @@ from typing import Any
 from . import wording
 from .board import Board, Contest, Entry, Ranking
 from .overall import Overall
+from .privacy import without_folders
 from .rows import flat_config, is_fitted
-from .runs import without_folders
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -31,7 +31,7 @@ _LATEX = {
 def ranked_rows(board: Board) -> list[dict[str, Any]]:
     """One record per row and ranking, in the page's order. Rates are fractions."""
     return [
-        _record(contest, ranking, entry)
+        _public(_record(contest, ranking, entry))
         for contest in board.contests
         for ranking in contest.rankings
         for entry in ranking.entries
@@ -41,8 +41,8 @@ def ranked_rows(board: Board) -> list[dict[str, Any]]:
 def export_files(board: Board, overall: Overall | None) -> dict[str, str]:
     """The text of each export, by file name."""
     rows = ranked_rows(board)
-    document = {"rows": rows, "overall": overall and asdict(overall)}
-    tables = list(_tables(board, overall))
+    document = {"rows": rows, "overall": _public(overall and asdict(overall))}
+    tables = _public(list(_tables(board, overall)))
     return {
         "leaderboard.csv": _csv(rows),
         "leaderboard.json": json.dumps(document, indent=1, ensure_ascii=False) + "\n",
@@ -50,6 +50,14 @@ def export_files(board: Board, overall: Overall | None) -> dict[str, str]:
         "leaderboard.tex": "% Needs \\usepackage{booktabs}.\n"
         + "\n".join(_latex(*table) for table in tables),
     }
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_public(key): _public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_public, value))
+    return without_folders(value) if isinstance(value, str) else value
 
 
 def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
@@ -83,7 +91,7 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         "fused": row.is_fused,
         "fused_on_training_voices": row.is_fused_on_training_voices,
         "parameters": upstream["parameters"],
-        "licence": upstream["licence"] and without_folders(upstream["licence"]),
+        "licence": upstream["licence"],
         "seconds": row.seconds,
         "train_minutes": contest.train_minutes,
         "lr": config.get("train.lr"),
@@ -94,9 +102,9 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
 
 def _csv(rows: list[dict[str, Any]]) -> str:
     def as_text(cell: Any) -> Any:
-        # A spreadsheet runs a cell that starts like a formula.
-        is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell)
-        return f"'{cell}" if is_formula else cell
+        # A spreadsheet runs a cell that starts like a formula, and some split cells at semicolons.
+        formula = r'(?:^|(?<=[;\t\n]))(?=[\s"]*[=+\-@])'
+        return re.sub(formula, "'", cell) if isinstance(cell, str) else cell
 
     flat = [{key: row[key] for key in row if key != "metrics"} for row in rows]
     flat = [own | row["metrics"] | own for own, row in zip(flat, rows, strict=True)]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ..tasks.transcripts import MONO_RUNS
 from .board import Board
 from .overall import Column, front_ends, superb_scores
+from .privacy import corpus_name
 from .rows import grouped
-from .runs import without_folders
 
 BASELINE, _PUBLISHED_BASELINE = "fbank-mlsuperb", "FBANK"
 _TASK = re.compile(r"ml-superb-(.+)-(10min|1h)")
@@ -68,7 +68,7 @@ def suites(board: Board, published: list[dict[str, Any]]) -> list[Suite]:
         named = _TASK.fullmatch(result["task"]["name"])
         if not named or result["task"]["decision"] != "ctc":
             continue
-        own = found[named[2], without_folders(result["data"]["name"]), not contest.departs]
+        own = found[named[2], corpus_name(result), not contest.departs]
         for figure in (figure for figure in FIGURES if figure.task == named[1]):
             ranking = next((r for r in contest.rankings if r.split == figure.split), None)
             for system, entry in front_ends(ranking.entries if ranking else []).items():

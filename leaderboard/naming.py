@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .privacy import without_folders
 from .record import Result
 from .rows import Row, grouped, setting_text, settings
-from .runs import without_folders
 
 _FOLLOWS = {
     **dict.fromkeys(["train.epochs", "train.batch_size", "train.lora_rank"], "tuning"),

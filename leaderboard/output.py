@@ -7,55 +7,73 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
+from xxhash import xxh3_64_hexdigest
 
 from .. import UserError
 from ..tasks.files import atomic
 
 LEDGER_FILE = ".lidbench-site"
 
-_UNFINISHED = "-"
-_LEDGER_LINE = re.compile(r"^(\S+) ((?:[a-z]+/)?[a-z0-9-]+\.[a-z0-9]+)$", re.MULTILINE)
+_LOCK_FILE = f"{LEDGER_FILE}.lock"
+_SUBFOLDERS = ("rows", "figures", "audio")
+_NO_STAMP = "-"
+_NAME = rf"(?:(?:{'|'.join(_SUBFOLDERS)})/)?[a-z0-9-]+\.[a-z0-9]+"
+_LEDGER_LINE = re.compile(rf"^(\w+) (\S+) ({_NAME})$", re.MULTILINE)
 
 
 class SiteFolder:
-    """Its ledger lists each file that lidbench wrote, with a stamp of what it was made from."""
+    """Its ledger gives each file's checksum, a stamp of what it was made from, and its name.
+
+    A file is lidbench's only while it has that checksum, whatever the ledger says of its name.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._ledger = path, path / LEDGER_FILE
         listed = self._ledger.read_text("utf-8", "replace") if self._ledger.exists() else ""
-        self._old = {name: stamp for stamp, name in _LEDGER_LINE.findall(listed)}
-        self._new: dict[str, str] = {}
+        lines = _LEDGER_LINE.findall(listed)
+        checksums = {name: _checksum(path / name) for name in {name for *_, name in lines}}
+        self._old = {name: (own, stamp) for own, stamp, name in lines if checksums[name] == own}
+        self._new: dict[str, tuple[str, str]] = {}
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._old and os.path.lexists(self.path / name):
                 raise UserError(
-                    f"{self.path / name} was not written by lidbench, which will not replace it. "
-                    "Move it, or choose another folder with --out."
+                    f"{self.path / name} was not written by lidbench, or was changed since, so it "
+                    "is not replaced. Move it, or choose another folder with --out."
                 )
 
     def write(self, name: str, make: Callable[[], str | bytes], stamp: str | None = None) -> Path:
         """Call `make` unless the file is there and was made from the same `stamp`."""
-        path = self.path / name
         if name in self._new:
-            return path
-        if stamp is None or self._old.get(name) != stamp or not path.is_file():
-            self.refuse_foreign([name])
-            content = make()
-            # Listed first, so that a build which is killed still owns its half-written file.
-            with self._ledger.open("a", encoding="utf-8") as ledger:
-                ledger.write(f"\n{_UNFINISHED} {name}\n")
-            path.parent.mkdir(exist_ok=True)
-            path.unlink(missing_ok=True)
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        self._new[name] = stamp or _UNFINISHED
-        return path
+            return self.path / name
+        if name in self._old and self._old[name][1] == stamp:
+            self._new[name] = self._old[name]
+            return self.path / name
+        self.refuse_foreign([name])
+        content = make()
+        content = content.encode(errors="replace") if isinstance(content, str) else content
+        self._new[name] = xxh3_64_hexdigest(content), stamp or _NO_STAMP
+        # Listed first, so that a build which is killed owns the old file and the new one alike.
+        with self._ledger.open("a", encoding="utf-8") as ledger:
+            ledger.write(f"\n{self._line(name)}")
+        with atomic(self.path / name) as scratch:
+            scratch.write_bytes(content)
+        return self.path / name
 
     def finish(self) -> None:
         for name in self._old.keys() - self._new.keys():
             (self.path / name).unlink(missing_ok=True)
         with atomic(self._ledger) as scratch:
-            scratch.write_text("".join(f"{stamp} {name}\n" for name, stamp in self._new.items()))
+            scratch.write_text("".join(map(self._line, self._new)))
+
+    def _line(self, name: str) -> str:
+        return " ".join([*self._new[name], name]) + "\n"
+
+
+def _checksum(path: Path) -> str | None:
+    is_plain_file = path.is_file() and not path.is_symlink()
+    return xxh3_64_hexdigest(path.read_bytes()) if is_plain_file else None
 
 
 @contextmanager
@@ -63,7 +81,13 @@ def site_folder(path: Path) -> Iterator[SiteFolder]:
     """Open the folder for one build; files of earlier builds that it does not renew are deleted."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / f"{LEDGER_FILE}.lock"):
+        for name in (LEDGER_FILE, _LOCK_FILE, *_SUBFOLDERS):
+            if (path / name).is_symlink():
+                raise UserError(
+                    f"{path / name} is a link, through which the site would be written elsewhere. "
+                    "Move it, or choose another folder with --out."
+                )
+        with FileLock(path / _LOCK_FILE):
             folder = SiteFolder(path)
             yield folder
             folder.finish()

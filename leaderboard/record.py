@@ -1,6 +1,7 @@
 """The run record: what a finished run stores in the files of `layout`, and how it is read."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +13,19 @@ import polars as pl
 from .. import UserError
 from ..tasks import detection, metrics
 from ..tasks.files import atomic, read_text, write_json
+from .facts import (
+    Cost,
+    DataFacts,
+    Environment,
+    FusionFacts,
+    TaskFacts,
+    TrainingFacts,
+    UpstreamFacts,
+)
 from .layout import (  # noqa: F401
     ATTRIBUTION_FILE,
-    CONFIG_FILE,
     MEMBERS_FOLDER,
     RESULT_FILE,
-    WEIGHTS_FILE,
     scores_path,
     summary_paths,
 )
@@ -33,132 +41,7 @@ LOGISTICS_KEYS = frozenset(
 )
 """Config keys that say where and how a run executes, not which experiment it is."""
 
-
-class TaskFacts(TypedDict):
-    name: str
-    decision: str
-    """How a language is chosen, such as `pooled`. Different rules never share a ranking."""
-    metrics: dict[str, str]
-    """Each headline metric and whether `higher` or `lower` is better. The first one ranks."""
-    departures: NotRequired[list[str]]
-    """From the task's official recipe. Runs that have any are ranked apart."""
-
-
-class UpstreamFacts(TypedDict):
-    name: str
-    source: str
-    revision: str | None
-    """The Hub commit, where there is one."""
-    fingerprint: str
-    """Covers the weights, the preprocessing and any plugin code."""
-    licence: str | None
-    languages: str | None
-    pretrained_on: list[str]
-    """Corpus names in the spelling of `DataFacts.name`, such as `voxlingua107`."""
-    parameters: int
-    states: int
-    width: int
-    frames_per_second: float
-    precision: str
-    """What `precision=auto` resolved to."""
-    bf16_error: float | None
-    variant: NotRequired[int]
-    """Counts changes in a plugin's output that its fingerprint did not show."""
-    candidates: NotRequired[str | None]
-    """With `select=upstream`, a fingerprint of all the upstreams among which dev chooses."""
-
-
-class SplitFacts(TypedDict):
-    fingerprint: str
-    """Covers the audio and labels of the split's clips, not their order or location."""
-    clips: int
-    minutes: float
-    speakers: int
-    """0 if the corpus names none."""
-    speakers_seen_in_train: int
-    domain: str
-    """`speech` or `singing`."""
-
-
-class DataFacts(TypedDict):
-    name: str
-    fingerprint: str
-    languages: list[str]
-    """The trained languages, in the order of the head's outputs."""
-    splits: dict[str, SplitFacts]
-    """Including `train` and `dev`."""
-    excluded: dict[str, int]
-    notes: list[str]
-    audit: dict[str, Any]
-    is_ml_superb: NotRequired[bool]
-    """The corpus has ML-SUPERB's training lists and languages."""
-    augmentation: NotRequired[dict[str, Any]]
-    """The copies that were added to train, and their sources."""
-    tokens: NotRequired[list[str]]
-    """A CTC head's outputs, in order."""
-
-
-class Epoch(TypedDict):
-    epoch: int
-    train_loss: float
-    dev_loss: float
-    dev_accuracy: NotRequired[float]
-
-
-class TrainingFacts(TypedDict):
-    feed: str
-    best_epoch: int
-    """0, with no history, for a head that is fitted rather than trained."""
-    too_long: NotRequired[int]
-    """The training clips that got no CTC loss, as their target needs more frames."""
-    averaged_epochs: NotRequired[list[int]]
-    dev_loss: float
-    """Of the kept weights. Choices between runs, such as the learning rate, are made on this."""
-    history: list[Epoch]
-    layer_weights: dict[str, float]
-    """The softmax weight of each state that was used, by its index."""
-    trained_parameters: int
-    head_precision: str
-    head_fingerprint: str | None
-    """Of a plugin head's code."""
-
-
-class MemberFacts(TypedDict):
-    id: str
-    upstream: str
-    weight: float
-    """Multiplies the log-likelihoods of the member's Gaussian back-end."""
-    relevance: int
-    """The clips a language that the back-end's prior counted for."""
-
-
-class FusionFacts(TypedDict):
-    members: list[MemberFacts]
-    """In the order of their folders' numbers."""
-    offsets: dict[str, float]
-    label_smoothing: float
-    dev_shares_training_voices: bool | None
-    """None if dev names no speakers."""
-    dev_lacks: list[str]
-    """Trained languages with no dev clip."""
-    withheld_sharpening: float | None
-    """The factor by which a dev of heard voices would have raised a calibration's confidence."""
-
-
-class Cost(TypedDict):
-    seconds: float
-    """The three below together: what this run takes on its own with an empty cache."""
-    extraction_seconds: float
-    """What its stored features cost to compute, even if an earlier run paid for them."""
-    training_seconds: float
-    scoring_seconds: float
-    upstream_audio_seconds: float
-    """Audio that this run itself sent through the upstream; 0 if all was cached."""
-
-
-class Environment(TypedDict):
-    versions: dict[str, str]
-    hardware: str
+_READ_FAULTS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
 class Result(TypedDict):
@@ -261,10 +144,16 @@ def read_result(run_dir: Path) -> Result:
     try:
         result = json.loads(read_text(path))
         if result["format"] > FORMAT:
-            raise UserError(f"{path} is from a newer lidbench. Upgrade lidbench to open it.")
+            raise UserError(
+                f"{path} is in format {result['format']}, from a newer lidbench; this one reads "
+                f"format {FORMAT}. Upgrade lidbench to open it."
+            )
         if missing := Result.__required_keys__ - result.keys():
             raise KeyError(min(missing))
-    except (ValueError, KeyError, TypeError) as error:
+        for split in (*result["metrics"], *result["data"]["splits"]):
+            if not re.fullmatch(r"[^/\\:\0-\x1f\ud800-\udfff]+", split):  # it becomes a file's name
+                raise ValueError(f"no split can be named {split}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Delete it and repeat the run.") from error
     # The folder may have been moved since it was written.
     return result | {"run_dir": str(run_dir.absolute())}
@@ -273,9 +162,11 @@ def read_result(run_dir: Path) -> Result:
 def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
     path = scores_path(run_dir, split)
     try:
-        return pl.read_parquet(path, glob=False)
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Repeat the run.") from error
+        return _read_table(path)
+    except _READ_FAULTS as error:
+        raise UserError(
+            f"Cannot read {path} ({error}). Delete the run's folder and repeat the run."
+        ) from error
 
 
 def scored_lyrics(result: Result) -> bool:
@@ -290,12 +181,23 @@ def ranking_metric(result: Result) -> str:
 def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
     """A split's summary and its rows per group. The scores are read only if these are stale."""
     summary_path, groups_path = summary_paths(run_dir, split)
-    with suppress(OSError, ValueError, KeyError, pl.exceptions.PolarsError):
-        summary = json.loads(summary_path.read_bytes())
+    with suppress(ValueError, KeyError, *_READ_FAULTS):
+        summary = json.loads(_plain(summary_path).read_bytes())
         if summary.pop("scores_bytes") == scores_path(run_dir, split).stat().st_size:
-            return summary, pl.read_parquet(groups_path, glob=False)
+            return summary, _read_table(groups_path)
     return _summarise_split(read_scores(run_dir, split), result)
 
 
 def _summarise_split(table: pl.DataFrame, result: Result) -> tuple[Summary, pl.DataFrame]:
     return summarise_split(Scores(table, result["data"]["languages"]), result["task"]["metrics"])
+
+
+def _read_table(path: Path) -> pl.DataFrame:
+    return pl.read_parquet(_plain(path), glob=False)
+
+
+def _plain(path: Path) -> Path:
+    """A pipe or a device in a file's place would be read for ever."""
+    if not path.is_file():
+        raise FileNotFoundError("there is no such file")
+    return path

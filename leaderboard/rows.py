@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 
 from ..tasks.augmentation import FOLDER_KEYS
 from ..tasks.files import digest
+from .privacy import without_folders
 from .record import LOGISTICS_KEYS, Result
-from .runs import Run, without_folders
+from .runs import Run
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 CHOSEN_ON_DEV = ("train.lr", "train.upstream_lr")
 
-_DEFAULTS = {
+UNSAID = {
     "tuning": "frozen",
     "fusion": "append",
     "augment": "none",
@@ -131,7 +132,7 @@ def settings(result: Result) -> dict[str, Any]:
     config = flat_config(result["config"])
     learns_no_mix = is_fitted(result) or config.get("pca") or config.get("units")
     takes_last = learns_no_mix and result["upstream"]["states"] > 1
-    defaults = _DEFAULTS | {"layers": "last" if takes_last else "weighted"}
+    defaults = UNSAID | {"layers": "last" if takes_last else "weighted"}
     return {
         key: value
         for key, value in config.items()
@@ -144,7 +145,7 @@ def setting_text(value: Any) -> str:
     """A value as it is typed after `key=`."""
     if isinstance(value, list):
         return f"[{','.join(map(setting_text, value))}]"
-    return without_folders(value) if isinstance(value, str) else json.dumps(value)
+    return without_folders(value if isinstance(value, str) else json.dumps(value))
 
 
 def system_key(result: Result) -> str:

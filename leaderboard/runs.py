@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,13 +20,6 @@ from .record import Attribution, Result
 from .summary import Summary
 
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError)
-_ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
-_WHOLE_PATH = re.compile(
-    rf"^(?!https?://)((?:\w{{2,}}:(?!//)){{0,2}}){_ROOT}(?:.*[\\/])?(?=[^\\/])"
-)
-_URL = re.compile(r"(https?://)(?:[^/\s]*@)?([^\s?#]*)(?:\?\S*)?")
-_NEXT_UPSTREAM = re.compile(rf"(?<!\+)\+(?=\w{{2,}}:|{_ROOT})")
-_PATH_IN_TEXT = re.compile(rf"(?<![\w/\\<.)\]-]){_ROOT}(?:[^\s\\/]+[\\/])+")
 
 
 @dataclass(frozen=True)
@@ -82,17 +74,13 @@ def read_checked_result(folder: Path) -> Result:
         directions = set(result["task"]["metrics"].values())
         if not directions or not directions <= {"higher", "lower"}:
             raise ValueError("task.metrics must say 'higher' or 'lower'")
+        if "fusion" in result and not result["fusion"]["members"]:
+            raise ValueError("fusion.members is empty")
         if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
             raise ValueError(f"data.splits lacks {min(missing)}")
     except ValueError as error:
         raise _damaged(folder / layout.RESULT_FILE, error) from error
     return result
-
-
-def without_folders(text: str) -> str:
-    """Cut absolute paths to their last part, and take passwords and queries out of URLs."""
-    parts = _NEXT_UPSTREAM.split(_URL.sub(r"\1\2", text))
-    return "+".join(_PATH_IN_TEXT.sub("", _WHOLE_PATH.sub(r"\1", part)) for part in parts)
 
 
 def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
@@ -158,7 +146,7 @@ def _read_split(folder: Path, result: Result, name: str) -> Split:
 
 
 def _read_attribution(path: Path) -> Attribution | None:
-    if not path.exists():
+    if not path.is_file():
         return None
     found = json.loads(read_text(path))
     _check(found, Attribution, "attribution")

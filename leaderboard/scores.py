@@ -12,6 +12,8 @@ from .statistics import leave_one_out
 
 LOG_PROBABILITY_PREFIX = "logp_"
 MIN_GROUPS = 10
+PAIRED_BY = ("audio_key", "language")
+"""The columns that find one clip in the scores of another run."""
 
 # A probability of zero would make Cllr infinite, which JSON cannot hold.
 LOWEST_LOG_PROBABILITY = -1e4
@@ -60,7 +62,7 @@ class Scores:
         table = self.table
         if self.classifies:
             table = table.filter(pl.col("language").is_in(list(trained)))
-        return Scores(table.sort("audio_key", "language", "id"), self.languages)
+        return Scores(table.sort(*PAIRED_BY, "id"), self.languages)
 
     def groups(self) -> Groups:
         named = self.table["speaker"].is_not_null().any()

@@ -1,6 +1,7 @@
 """The static site: pages that open from disk, with their figures and exports."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -11,7 +12,7 @@ import jinja2
 import soundfile
 import xxhash
 import yaml
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from .. import __version__
 from ..tasks import audio
@@ -23,7 +24,7 @@ from .exports import export_files, ranked_rows
 from .ml_superb import suites
 from .output import SiteFolder, site_folder
 from .overall import overall
-from .runs import without_folders
+from .privacy import without_folders
 from .summary import Mistake
 
 _HERE = Path(__file__).parent
@@ -120,7 +121,7 @@ def _row_page(
         places=places,
         details=details.split_details(entry.row),
         curve=details.curve(entry.row),
-        command=details.command(entry.row),
+        command=escape(details.command(entry.row)),
         excerpt=audio_folder and partial(_write_excerpt, audio_folder),
     )
 
@@ -128,7 +129,9 @@ def _row_page(
 def _write_excerpt(folder: SiteFolder, mistake: Mistake) -> str | None:
     """The file's name in the site, or None if the audio that was scored is not at its path."""
     name = f"audio/{digest(mistake['audio_key'])}.mp3"
-    content, start, end = mistake["audio_key"].rsplit(":", 2)
+    if not (key := re.fullmatch(r"(.+):(\d+):(\d+)", mistake["audio_key"])):
+        return None
+    content, start, end = key.groups()
 
     def encode() -> bytes:
         if audio.inspect(mistake["path"]).content != content:
@@ -149,6 +152,12 @@ def _render(template: str, root: str = "", **values: Any) -> str:
     return _environment().get_template(template).render(root=root, **values)
 
 
+def _public(value: Any) -> Any:
+    """Applied to all that a template prints. Markup has been through it, or is our own."""
+    is_text = isinstance(value, str | list | dict) and not isinstance(value, Markup)
+    return without_folders(str(value)) if is_text else value
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -158,6 +167,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        finalize=_public,
     )
     environment.filters |= {"public": without_folders, "duration": duration}
     environment.globals.update(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .board import Entry, Gap, Ranking
-from .record import FusionFacts
+from .facts import FusionFacts
 
 
 class Metric(NamedTuple):

@@ -1,5 +1,6 @@
 """A card describes an upstream as data: where it comes from and what it was trained on."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -103,12 +104,28 @@ def joined_card(parts: list[Part]) -> Card:
 
 
 class _OptionsLoader(yaml.SafeLoader):
-    """Also reads `1e-5` as the number that it is everywhere but in YAML 1.1."""
+    """As in YAML 1.2, `1e-5` is a number, and `no`, `yes`, `on` and `off` are text."""
+
+    def construct_switch(self, node: yaml.ScalarNode) -> bool | str:
+        text: str = node.value
+        return {"true": True, "false": False}.get(text.lower(), text)
 
 
+_OptionsLoader.add_constructor("tag:yaml.org,2002:bool", _OptionsLoader.construct_switch)
 _OptionsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
+
+
+def check_switches(name: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """The text `no` would switch an option on."""
+    for key, value in options.items():
+        if isinstance(defaults.get(key), bool) and isinstance(value, str):
+            raise UserError(f"The option '{key}: {value}' of {name} is text. Write true or false.")
+
+
+def defaults_of(factory: Callable[..., Any]) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(factory).parameters.items()}
 
 
 def read_card(path: Path) -> Card:
@@ -116,7 +133,7 @@ def read_card(path: Path) -> Card:
         text = path.read_text(encoding="utf-8-sig")
         # The base loader keeps `no` (Norwegian) and all-digit revisions as the text they are.
         facts, typed = yaml.load(text, yaml.BaseLoader), yaml.load(text, _OptionsLoader)
-    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the card {path}: {error}") from error
     if not isinstance(facts, dict):
         raise UserError(f"{path} is not a card. It needs at least a line such as 'source: hf:ID'.")
@@ -134,6 +151,12 @@ def read_card(path: Path) -> Card:
         raise UserError(
             f"'options' in {path} must be a mapping, such as 'options: {{trim: true}}'."
         )
+    if card["source"].startswith("hf:"):
+        check_switches(str(path), card.get("options", {}), {"trim": False})
+    for key in ("languages", "pretrained_on"):
+        value = card.get(key, "")
+        if isinstance(value, dict) or not all(isinstance(item, str) for item in value):
+            raise UserError(f"'{key}' in {path} must be text, or a list such as [a, b].")
     if isinstance(card.get("languages"), list):
         card["languages"] = ", ".join(card["languages"])
     if isinstance(card.get("pretrained_on"), str):

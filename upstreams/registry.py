@@ -161,8 +161,8 @@ def _labelled(matches: list[str]) -> dict[str, str]:
 def anchored(name: str) -> str:
     """`name` with its local path, such as that in `hf:DIR` or `file.py:Class`, made absolute."""
     parts = split_parts(name)
-    absolute = [(_anchored_one(part), at) for part, at in parts]
-    return name if absolute == parts else "+".join(part + at for part, at in absolute)
+    located = [(_anchored_one(part), at) for part, at in parts]
+    return name if located == parts else "+".join(part + at for part, at in located)
 
 
 def _anchored_one(name: str) -> str:
@@ -170,8 +170,7 @@ def _anchored_one(name: str) -> str:
     before, path, after = _around_path(source)
     if not (_takes_path(before, path, after) and Path(path).exists()):
         return name
-    absolute = os.path.abspath(path)  # noqa: PTH100 - a link keeps its own name
-    return f"{before}{absolute}{after}" + (f"#{label}" if label else "")
+    return f"{before}{absolute(path)}{after}" + (f"#{label}" if label else "")
 
 
 def _takes_path(before: str, path: str, after: str) -> bool:
@@ -201,10 +200,11 @@ def _natural_order(text: str) -> list[Any]:
 
 
 def _telling_parts(names: list[str]) -> list[list[str]]:
-    """For each name, the parts of its path that not all of them have."""
-    paths = [_absolute(_around_path(name)[1]) for name in names]
+    """For each name, the parts of its path that not all of them have. None names the user."""
+    home = absolute("~") + os.sep
+    paths = [Path(absolute(_around_path(name)[1]).removeprefix(home)) for name in names]
     parts = [[*path.parent.parts, _stem(path), path.name[len(_stem(path)) + 1 :]] for path in paths]
-    common = set.intersection(*map(set, parts))
+    common = set.intersection(*map(set, parts)) | {os.sep}
     return [[part for part in own if part and part not in common] for own in parts]
 
 
@@ -224,7 +224,8 @@ def _split_label(name: str) -> tuple[str, str]:
 def _short_name(source: str) -> str:
     """A name for tables, which holds no local path."""
     before, target, _ = _around_path(source)
-    path = _absolute(urlsplit(target).path if "://" in target else target)  # a query may be a token
+    # A URL's query may be a token.
+    path = Path(absolute(urlsplit(target).path if "://" in target else target))
     if before == "hf:":
         return path.name if path.exists() else target
     if before:
@@ -232,9 +233,9 @@ def _short_name(source: str) -> str:
     return source if source.startswith(("s3prl:", "builtin:")) else source.rpartition(":")[2]
 
 
-def _absolute(path: str) -> Path:
+def absolute(path: str) -> str:
     """Without `..`, but with links such as `best.pt` under the names that the user knows."""
-    return Path(os.path.normpath(Path(path).absolute()))
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def _stem(path: Path) -> str:

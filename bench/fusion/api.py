@@ -13,6 +13,7 @@ import yaml
 from ... import UserError, __version__
 from ...leaderboard import layout, record
 from ...leaderboard.board import slug
+from ...leaderboard.facts import Cost, DataFacts, FusionFacts, TrainingFacts, UpstreamFacts
 from ...leaderboard.naming import fusion_name
 from ...leaderboard.scores import LOG_PROBABILITY_PREFIX, Scores
 from ...tasks.files import digest
@@ -122,20 +123,28 @@ def _make(members: Sequence[Member], run_id: str, run_dir: Path, scratch: Path) 
         },
     }
     for number, member in enumerate(members, start=1):
-        _copy(member.folder, layout.member_dir(scratch, number))
+        _copy(member, layout.member_dir(scratch, number))
     config = yaml.safe_dump(result["config"], sort_keys=False, allow_unicode=True)
     (scratch / layout.CONFIG_FILE).write_text(config, "utf-8")
     fitted.fuser.save(scratch / layout.WEIGHTS_FILE)
     record.write_run(scratch, result, tables)
 
 
-def _copy(run_dir: Path, target: Path) -> None:
+def _copy(member: Member, target: Path) -> None:
     """Only what a run itself wrote, and without its permissions, which may be read-only."""
-    if not (run_dir / layout.WEIGHTS_FILE).exists():
-        say(f"{run_dir} has no {layout.WEIGHTS_FILE}: the fusion is ranked, but cannot predict.")
-    files = (layout.RESULT_FILE, layout.CONFIG_FILE, layout.WEIGHTS_FILE, "scores/*.parquet")
-    for path in (path for pattern in (*files, "summaries/*") for path in run_dir.glob(pattern)):
-        copy = target / path.relative_to(run_dir)
+    folder = member.folder
+    checked = [folder / layout.RESULT_FILE, *(layout.scores_path(folder, s) for s in member.tables)]
+    others = [folder / layout.CONFIG_FILE, folder / layout.WEIGHTS_FILE]
+    others += [path for split in member.tables for path in layout.summary_paths(folder, split)]
+    # A link could bring any file of this machine into a folder that is meant for sharing.
+    inside = [path for path in others if path.is_file() and path.resolve().is_relative_to(folder)]
+    if folder / layout.WEIGHTS_FILE not in inside:
+        say(
+            f"{folder} has no {layout.WEIGHTS_FILE}, or only a link to one elsewhere: "
+            "the fusion is ranked, but cannot predict."
+        )
+    for path in (*checked, *inside):
+        copy = target / path.relative_to(folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
 
@@ -150,7 +159,7 @@ def _joined(texts: Iterable[str]) -> str:
     return "; ".join(sorted(set(texts)))
 
 
-def _upstream_facts(name: str, results: Sequence[record.Result]) -> record.UpstreamFacts:
+def _upstream_facts(name: str, results: Sequence[record.Result]) -> UpstreamFacts:
     upstreams = [result["upstream"] for result in results]
     distinct = {upstream["fingerprint"]: upstream for upstream in upstreams}.values()
     weighty = [upstream for upstream in distinct if upstream["parameters"]] or distinct
@@ -171,15 +180,15 @@ def _upstream_facts(name: str, results: Sequence[record.Result]) -> record.Upstr
     }
 
 
-def _data_facts(base: record.Result, results: Sequence[record.Result]) -> record.DataFacts:
+def _data_facts(base: record.Result, results: Sequence[record.Result]) -> DataFacts:
     """Without what belongs to one member, such as its augmentation."""
     data = {key: value for key, value in base["data"].items() if key != "augmentation"}
     notes = [n for n in base["data"]["notes"] if all(n in r["data"]["notes"] for r in results)]
     languages = sorted(base["data"]["languages"])
-    return cast(record.DataFacts, data | {"notes": notes, "languages": languages})
+    return cast(DataFacts, data | {"notes": notes, "languages": languages})
 
 
-def _training_facts(fitted: Fitted, results: Sequence[record.Result]) -> record.TrainingFacts:
+def _training_facts(fitted: Fitted, results: Sequence[record.Result]) -> TrainingFacts:
     own = sum(tensor.size for tensor in fitted.fuser.tensors.values())
     return {
         "feed": "scores",
@@ -195,7 +204,7 @@ def _training_facts(fitted: Fitted, results: Sequence[record.Result]) -> record.
 
 def _fusion_facts(
     fitted: Fitted, results: Sequence[record.Result], dev: Scores, shares_voices: bool | None
-) -> record.FusionFacts:
+) -> FusionFacts:
     weights, offsets = (part.tolist() for part in fitted.fuser.mix)
     return {
         "members": [
@@ -210,9 +219,9 @@ def _fusion_facts(
     }
 
 
-def _cost(results: Sequence[record.Result], training: float, scoring: float) -> record.Cost:
+def _cost(results: Sequence[record.Result], training: float, scoring: float) -> Cost:
     """That of the members as well, as a fusion is worth nothing without them."""
     own = {"extraction_seconds": 0.0, "training_seconds": training, "scoring_seconds": scoring}
     parts = {key: value + sum(r["cost"][key] for r in results) for key, value in own.items()}
     cost = {"seconds": sum(parts.values()), **parts, "upstream_audio_seconds": 0.0}
-    return cast(record.Cost, {key: round(value, 3) for key, value in cost.items()})
+    return cast(Cost, {key: round(value, 3) for key, value in cost.items()})

@@ -12,10 +12,8 @@ from ... import UserError
 from ...leaderboard import layout, record
 from ...leaderboard.rows import choice_key, system_key
 from ...leaderboard.runs import read_checked_result
-from ...leaderboard.scores import Scores
+from ...leaderboard.scores import PAIRED_BY, Scores
 from ...tasks.files import digest
-
-_PAIRED_BY = ("audio_key", "language")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +81,8 @@ def _read_member(folder: Path, result: record.Result) -> Member:
     for split in (name for name in result["data"]["splits"] if name != "train"):
         table = record.read_scores(folder, split)
         found = None
-        if {*_PAIRED_BY, "id", "speaker", "content"} <= set(table.columns):
-            table = table.sort(*_PAIRED_BY, "id")
+        if {*PAIRED_BY, "id", "speaker", "content"} <= set(table.columns):
+            table = table.sort(*PAIRED_BY, "id")
             found = Scores(table, sorted(result["data"]["languages"])).log_probabilities
         if found is None or not np.isfinite(found).all():
             raise UserError(
@@ -97,7 +95,7 @@ def _read_member(folder: Path, result: record.Result) -> Member:
 
 def _check_paired(first: Member, other: Member) -> None:
     for split, table in first.tables.items():
-        if not table.select(_PAIRED_BY).equals(other.tables[split].select(_PAIRED_BY)):
+        if not table.select(PAIRED_BY).equals(other.tables[split].select(PAIRED_BY)):
             raise UserError(
                 f"The '{split}' scores of {first.folder} and {other.folder} should cover the same "
                 "clips, but do not. Repeat the run whose scores were changed."

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError, upstreams
-from ...leaderboard.record import Result, num_outputs, read_result, scored_lyrics
+from ...leaderboard.record import Result, num_outputs, scored_lyrics
+from ...leaderboard.runs import read_checked_result
 from ...upstreams.fast.products import has_bf16
 from ...upstreams.upstream import Upstream
 from ..config import Config
 from ..heads import head_of
-from ..resolution import resolve
+from ..resolution import resolve, stored_settings
 from ..settings import Settings, flatten, only
 from ..training.learner import Learner
 from ..training.ranks import choose_device
@@ -30,16 +31,16 @@ class Restored(NamedTuple):
 
 def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
     """`overrides` may say where the run's files lie now, and which device and cache to use."""
-    result = read_result(run_dir)
+    result = read_checked_result(run_dir)
     if scored_lyrics(result):
         raise UserError(f"{run_dir} scored lyrics and trained nothing. Give a trained run.")
-    test_sets = [f"test_sets.{name}" for name in result["config"]["test_sets"]]
+    stored = stored_settings(flatten(result["config"]), run_dir)
+    test_sets = [key for key in stored if key.startswith("test_sets.")]
     only(overrides, [*_LOCAL_KEYS, *_RELOCATABLE_KEYS, *test_sets])
-    stored = {k: v for k, v in flatten(result["config"]).items() if k not in _LOCAL_KEYS}
-    config = resolve(stored | overrides)
+    stored = {k: v for k, v in stored.items() if k not in (*_LOCAL_KEYS, *overrides)}
     if not trust:
-        named = {"upstream": "fbank", "head": "linear"}  # what the user names needs no asking
-        check_trusted(replace(config, **{key: named[key] for key in named if key in overrides}))
+        check_trusted(stored)  # what the user names needs no asking
+    config = resolve(stored | overrides)
 
     facts, card = result["upstream"], upstreams.resolve(config.upstream)
     located = upstreams.locate(replace(card, revision=facts["revision"] or card.revision))

@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 
 from ... import __version__
 from ...leaderboard import layout, record
+from ...leaderboard.facts import DataFacts, TaskFacts, TrainingFacts, UpstreamFacts
 from ...tasks.definitions import TASKS
 from ...tasks.files import atomic
 from ...tasks.protocol import TaskData
 from ..features.feeds import Feed
+from ..settings import LOCAL_KEYS, UNRECORDED_KEYS
 from ..training.learner import Learner
 from ..training.objective import objective_of
 from .cell import Cell
@@ -25,10 +27,6 @@ from .recipe import departures
 from .variants import variant
 
 _LIBRARIES = ("torch", "transformers", "lightning", "numpy", "soundfile", "soxr", "av")
-# Run folders get shared, and a cluster's set-up commands may well hold tokens.
-_UNRECORDED_KEYS = ("slurm", "wandb", "launcher", "workers")
-# Whoever repeats a run from its config.yaml does so in their own folders and on their own hardware.
-_LOCAL_KEYS = ("out", "cache", "device", "devices")
 
 
 def write_results(
@@ -60,8 +58,8 @@ def write_results(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "config": config,
         "task": _task_facts(cell, data),
-        "upstream": cast(record.UpstreamFacts, upstream),
-        "data": cast(record.DataFacts, data.facts),
+        "upstream": cast(UpstreamFacts, upstream),
+        "data": cast(DataFacts, data.facts),
         "training": _training_facts(cell, learner, feed, dev_loss),
         "metrics": {split: objective.metrics(table) for split, table in scores.items()},
         "cost": {
@@ -76,19 +74,17 @@ def write_results(
     record.write_run(cell.run_dir, result, scores)
 
 
-def _task_facts(cell: Cell, data: TaskData) -> record.TaskFacts:
+def _task_facts(cell: Cell, data: TaskData) -> TaskFacts:
     task, decision = TASKS[cell.config.task], "ctc" if data.target else "pooled"
-    facts: record.TaskFacts = {"name": task.name, "decision": decision, "metrics": task.metrics}
+    facts: TaskFacts = {"name": task.name, "decision": decision, "metrics": task.metrics}
     if found := departures(cell.config, data.facts.get("is_ml_superb", False)):
         facts["departures"] = found
     return facts
 
 
-def _training_facts(
-    cell: Cell, learner: Learner, feed: Feed, dev_loss: float
-) -> record.TrainingFacts:
+def _training_facts(cell: Cell, learner: Learner, feed: Feed, dev_loss: float) -> TrainingFacts:
     system, progress = learner.system, learner.progress
-    facts: record.TrainingFacts = {
+    facts: TrainingFacts = {
         "feed": feed.name,
         "best_epoch": progress.best_epochs(1)[0] if progress.history else 0,
         "dev_loss": dev_loss,
@@ -109,9 +105,9 @@ def _training_facts(
 
 def write_config_and_weights(cell: Cell, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Returns the config as a result records it."""
-    config = {k: v for k, v in asdict(cell.config).items() if k not in _UNRECORDED_KEYS}
+    config = {k: v for k, v in asdict(cell.config).items() if k not in UNRECORDED_KEYS}
     with atomic(cell.run_dir / layout.CONFIG_FILE) as scratch:
-        portable = {key: value for key, value in config.items() if key not in _LOCAL_KEYS}
+        portable = {key: value for key, value in config.items() if key not in LOCAL_KEYS}
         scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
     with atomic(cell.run_dir / layout.WEIGHTS_FILE) as scratch:
         save_file(weights, scratch)

@@ -13,7 +13,7 @@ from lidbench.leaderboard.board import load_board
 from lidbench.leaderboard.compare import compare
 from lidbench.leaderboard.exports import ranked_rows
 from lidbench.leaderboard.overall import Column, overall, superb_scores
-from lidbench.leaderboard.runs import without_folders
+from lidbench.leaderboard.privacy import without_folders
 
 from .synthetic import LANGUAGES, clip_table, made_up_scores, make_run, scores_predicting
 

@@ -3,7 +3,7 @@ import pytest
 from lidbench.leaderboard.board import load_board
 from lidbench.leaderboard.details import command
 from lidbench.leaderboard.exports import ranked_rows
-from lidbench.leaderboard.runs import without_folders
+from lidbench.leaderboard.privacy import without_folders
 from lidbench.leaderboard.site import build_site
 
 from .synthetic import make_run

@@ -1,11 +1,10 @@
 """`builtin:NAME`: signal-processing front-ends, which have no weights."""
 
-import inspect
 import pkgutil
 from typing import TYPE_CHECKING
 
 from ... import UserError
-from ..card import Card
+from ..card import Card, check_switches, defaults_of
 from .located import Located, fingerprint
 
 if TYPE_CHECKING:
@@ -24,9 +23,10 @@ def locate(card: Card, target: str) -> Located:
 
     def build() -> "nn.Module":
         module_class = pkgutil.resolve_name(_CLASSES[target])
-        known = inspect.signature(module_class).parameters
+        known = defaults_of(module_class)
         for option in card.options.keys() - known:
             raise UserError.unknown(f"option of {card.name}:", option, known)
+        check_switches(card.name, card.options, known)
         return module_class(**card.options)
 
     return Located(card, fingerprint([target, card.options]), build)

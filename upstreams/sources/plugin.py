@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from ... import UserError
-from ..card import Card
+from ..card import Card, check_switches, defaults_of
 from ..seeding import seeded
 from . import MODULE_OF_SCHEME
 from .describe import Describer, weights_digest
@@ -122,6 +122,7 @@ def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) 
         raise UserError(
             f"Cannot build {name}: {error}. Its arguments come from 'options' in its card."
         ) from error
+    check_switches(name, options, defaults_of(factory))
     with blaming(f"Cannot build {name}"):
         module = factory(**options)
     if not isinstance(module, nn.Module):
