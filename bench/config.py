@@ -92,6 +92,7 @@ class Config:
     speech: str | None = None
     mono: str | None = None
     test_sets: dict[str, str] = field(default_factory=dict)
+    skip_bad_audio: bool | None = None
     upstream: str = ""
     layers: str = "weighted"
     layer_norm: bool = False
@@ -153,6 +154,7 @@ class Config:
             **vars(self.window),
             augmentation=AugmentationSpec(self.augment, **options),
             target=self.target,
+            skip_bad_audio=bool(self.skip_bad_audio),
         )
 
     @property

@@ -1,22 +1,19 @@
 """What could make a score mean less than it seems: shared voices, telling sources, leaked audio."""
 
-from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from . import audio
 from .audio import SAMPLE_RATE
-from .manifest import refuse
+from .tables import refuse
 
 # Neighbouring spans touch, and their times are rounded.
 _MIN_OVERLAP_SAMPLES = SAMPLE_RATE // 20
-_SILENCE_PEAK = 1e-3
 
 
-def audit(clips: pl.DataFrame) -> dict[str, Any]:
+def audit(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, Any]:
     sizes = clips.group_by("split", "language").agg(
         clips=pl.len(),
         minutes=(pl.sum("seconds") / 60).round(2),
@@ -36,15 +33,16 @@ def audit(clips: pl.DataFrame) -> dict[str, Any]:
         "sizes": sizes.sort("split", "language").to_dicts(),
         "shared_speakers": shared,
         "source_predicts_language": _source_accuracy(clips),
+        "overlapping_train": _check_overlaps(clips, official_splits),
     }
 
 
 def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
     """Per split: the accuracy of guessing each source's commonest training language, and of
     guessing the commonest overall."""
-    if clips["source"].is_null().all():
-        return {}
     train = clips.filter(split="train")
+    if train.is_empty() or clips["source"].is_null().all():
+        return {}
     commonest = pl.col("language").mode().sort().first()
     overall = train.select(commonest).item()
     guesses = train.group_by("source").agg(_guess=commonest)
@@ -59,7 +57,7 @@ def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
     return {row.pop("split"): row for row in scores.sort("split").to_dicts()}
 
 
-def check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, int]:
+def _check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, int]:
     """Count the dev clips that repeat audio of train, and the test clips that repeat either.
 
     A user's test split may have none.
@@ -67,9 +65,8 @@ def check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, 
     train, dev = clips.filter(split="train"), clips.filter(split="dev")
     tests = clips.filter(~pl.col("split").is_in(["train", "dev"]))
     leaks = pl.concat([_overlapping(dev, train), _overlapping(tests, pl.concat([train, dev]))])
-    audible = [
-        any(_is_audible(*span)) for span in leaks.select("path", "first", "last").iter_rows()
-    ]
+    spans = leaks.select("path", "first", "last").iter_rows()
+    audible = [not audio.is_silent(*span) for span in spans]
     leaks = leaks.filter(pl.Series(audible, dtype=pl.Boolean))
     refuse(
         leaks.filter(~pl.col("split").is_in([*official_splits, "dev"])),
@@ -110,9 +107,3 @@ def _overlapping(clips: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
             last=pl.min_horizontal("end_sample", "twin_end"),
         )
     )
-
-
-def _is_audible(path: str, first: int, last: int) -> Iterator[bool]:
-    for start in range(first, last, 5 * SAMPLE_RATE):
-        wave = audio.read(path, start, min(last, start + 5 * SAMPLE_RATE))
-        yield bool(np.abs(wave).max() > _SILENCE_PEAK)

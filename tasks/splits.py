@@ -20,15 +20,11 @@ _MAX_OVERSHOOT_SECONDS = 30
 
 def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """Make the splits that the corpus lacks; also return notes on what was done."""
+    check_has_train(clips)
     missing = ["dev"]
     if clips["split"].is_null().all():
         clips, missing = clips.with_columns(split=pl.lit("train")), ["test", "dev"]
     present = set(clips["split"].unique())
-    if "train" not in present:
-        raise UserError(
-            f"No row has the split 'train' (found: {', '.join(sorted(present))}). "
-            "Name the training rows 'train', or remove the split column to have splits made."
-        )
     notes = []
     for split in (split for split in missing if split not in present):
         is_train = (clips["split"] == "train").to_numpy()
@@ -44,6 +40,15 @@ def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
             f"{split} is {share:.0%} of the audio, carved from train by {' or '.join(units)}."
         )
     return clips, notes
+
+
+def check_has_train(clips: pl.DataFrame) -> None:
+    present = set(clips["split"].drop_nulls().unique())
+    if present and "train" not in present:
+        raise UserError(
+            f"No row has the split 'train' (found: {', '.join(sorted(present))}). "
+            "Name the training rows 'train', or remove the split column to have splits made."
+        )
 
 
 def _hold_out(clips: pl.DataFrame) -> tuple[np.ndarray, list[str]]:

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from .. import UserError
 from .audio import SAMPLE_RATE
-from .files import digest, write_json
+from .files import digest
+from .lyrics.songs import word_spans
 from .progress import progress
-from .tables import read_table
+from .sealed import recall, remember
 from .threads import map_ahead, num_cores
 from .vocals import DETECTOR, detect_vocals
 from .windows import Windows
@@ -51,16 +51,6 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
     return pl.concat([spans, whole]).sort("clip", "first"), notes
 
 
-def word_spans(path: str) -> list[list[float]]:
-    """Start and end seconds from a `word,start,end` table; untimed words are passed over."""
-    table = read_table(Path(path), lambda cells: {"start", "end"} <= {c.lower() for c in cells})
-    table = table.rename(str.lower)
-    if not {"start", "end"} <= set(table.columns):
-        raise UserError(f"{path} has no word timings. Its header must name 'start' and 'end'.")
-    seconds = pl.col("start", "end").str.replace(",", ".").cast(pl.Float64, strict=False)
-    return [list(span) for span in table.select(seconds).drop_nulls().drop_nans().iter_rows()]
-
-
 def _merged(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
     first, last = (
         (pl.col("vocals").list.get(side) * SAMPLE_RATE)
@@ -90,10 +80,12 @@ def _detect(songs: pl.DataFrame, cache_dir: Path) -> list[list[list[float]]]:
 
     def detect(row: int) -> list[list[float]]:
         path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
-        if not path.exists():
-            found = np.array(detect_vocals(*pieces.read([row])), float).reshape(-1, 2)
-            write_json(path, (found + pieces.start_sample[row] / SAMPLE_RATE).tolist())
-        return json.loads(path.read_bytes())
+        if kept := recall(path):
+            return json.loads(kept)
+        found = np.array(detect_vocals(*pieces.read([row])), float).reshape(-1, 2)
+        sung = (found + pieces.start_sample[row] / SAMPLE_RATE).tolist()
+        remember(path, json.dumps(sung).encode())
+        return sung
 
     spans: list[list[list[float]]] = [[] for _ in range(len(songs))]
     with progress("Finding vocals", len(pieces)) as advance:

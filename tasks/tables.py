@@ -13,8 +13,8 @@ import polars as pl
 
 from .. import UserError
 from .files import read_text
+from .limits import MAX_COLUMNS, MAX_ROWS
 
-MAX_ROWS = 5_000_000
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_ROWS = 50
 
@@ -29,18 +29,51 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> pl.DataFra
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is a spreadsheet workbook. Save its sheet as CSV (UTF-8).")
+    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise UserError(f"{path} is compressed. Unpack it, and name the table itself.")
     if suffix == ".parquet":
         return _read_parquet(path)
     text = read_text(path)
-    _check_size(path, text.count("\n"))
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    check_size(path, text.count("\n", 0, -1))  # a header is no row
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json_lines(path, text)
     return _read_delimited(path, text, is_header)
 
 
-def _check_size(path: Path, num_rows: int) -> None:
+def read_columns(path: Path, required: tuple[str, ...], next_step: str) -> pl.DataFrame:
+    """A table whose column names are as `plain_name` gives them, and include `required`."""
+    table = read_table(path, lambda cells: set(required) <= set(map(plain_name, cells)))
+    table = pl.DataFrame({plain_name(column.name): column for column in table})
+    for name in (name for name in required if name not in table.columns):
+        raise UserError(f"{path} has no '{name}' column. {next_step}")
+    return table
+
+
+def plain_name(heading: str) -> str:
+    """`start_time` for `Start Time`, `start-time` and `Start time (s)`."""
+    words = re.sub(r"[\s_()\[\]-]+", "_", heading.strip().lower()).rstrip("_")
+    return heading if heading.endswith("_") else re.sub(r"_(s|secs?|seconds)$", "", words)
+
+
+def refuse(rows: pl.DataFrame, fault: str, next_step: str, show: str | None = None) -> None:
+    """Stop if there are any `rows`, listing where they came from and their `show` cell."""
+    if len(rows):
+        where = pl.format("{}: {}", "origin", show) if show else pl.col("origin")
+        raise UserError.listing(fault, rows.select(where).to_series().to_list(), next_step)
+
+
+def check_size(path: Path | str, num_rows: int) -> None:
     if num_rows > MAX_ROWS:
         raise UserError(f"{path} has {num_rows:,} rows; the limit is {MAX_ROWS:,}. Use a subset.")
+
+
+def _check_width(path: Path, num_columns: int) -> None:
+    if num_columns > MAX_COLUMNS:
+        raise UserError(
+            f"{path} has {num_columns:,} columns; the limit is {MAX_COLUMNS:,}. Remove some."
+        )
 
 
 def _origins(path: Path, unit: str, numbers: list[int] | range) -> pl.Series:
@@ -49,13 +82,14 @@ def _origins(path: Path, unit: str, numbers: list[int] | range) -> pl.Series:
 
 def _with_origins(table: pl.DataFrame, origins: pl.Series) -> pl.DataFrame:
     # A user's own `origin` column is kept, under another name.
-    return table.rename({"origin": "origin_"}, strict=False).with_columns(origin=origins)
+    own = {name: f"{name}_" for name in table.columns if re.fullmatch("(?i)origin_*", name)}
+    return table.rename(own).with_columns(origin=origins)
 
 
 def _read_parquet(path: Path) -> pl.DataFrame:
     try:
         rows = pl.scan_parquet(path, glob=False)
-        _check_size(path, rows.select(pl.len()).collect().item())
+        check_size(path, rows.select(pl.len()).collect().item())
         table = rows.collect()
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} as Parquet ({error}). Export it again.") from error
@@ -74,13 +108,19 @@ def _read_json_lines(path: Path, text: str) -> pl.DataFrame:
         if not line.strip():
             continue
         try:
-            records.append({key: _as_text(cell) for key, cell in json.loads(line).items()})
-        except (ValueError, AttributeError) as error:
+            record = json.loads(line)
+            if "\\ud" in line.lower():  # half of a surrogate pair is no text
+                json.dumps(record, ensure_ascii=False).encode()
+            records.append({key: _as_text(cell) for key, cell in record.items()})
+        except (ValueError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{path} line {number} is not a JSON object. Write one whole object on each line."
             ) from error
         numbers.append(number)
     schema = {key: pl.String for record in records for key in record}
+    _check_width(path, len(schema))
+    if not schema:
+        return pl.DataFrame(schema={"origin": pl.String})
     return _with_origins(pl.DataFrame(records, schema=schema), _origins(path, "line", numbers))
 
 
@@ -91,18 +131,25 @@ def _as_text(cell: Any) -> str | None:
 
 
 def _read_delimited(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> pl.DataFrame:
+    open_quotes = []
     for separator in _SEPARATORS:
         rows = _split_rows(path, text, separator)
         top = islice(rows, _HEADER_SEARCH_ROWS)
-        if header := next((cells for _, cells in top if is_header(cells)), None):
-            break
+        try:
+            if header := next((cells for _, cells in top if is_header(cells)), None):
+                break
+        except UserError as error:  # with the wrong separator, quotes in text look unclosed
+            open_quotes.append(error)
     else:
+        if open_quotes:
+            raise open_quotes[0]
         # The caller knows which columns it needs, and names them beside those that are there.
         first_line = text.strip().partition("\n")[0]
-        names = [name[:40] for name in re.split(f"[{_SEPARATORS}]", first_line)]
+        names = [name[:40] for name in re.split(f"[{_SEPARATORS}]", first_line)[:20]]
         return pl.DataFrame(schema=dict.fromkeys([*names, "origin"], pl.String))
 
     named = {position: name for position, name in enumerate(header) if name}
+    _check_width(path, len(named))
     if len(set(named.values())) < len(named):
         repeated = next(name for name in named.values() if header.count(name) > 1)
         raise UserError(f"{path} has two columns named '{repeated}'. Rename or remove one.")
@@ -115,8 +162,7 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[list[str]], bool
                 f"{path} line {number} has {len(cells)} cells but the header has {len(header)}. "
                 f"Put double quotes around cells that contain {separator!r}."
             )
-        cells += [""] * (len(header) - len(cells))
-        records.append([cells[position] for position in named])
+        records.append([cells[position] if position < len(cells) else "" for position in named])
         numbers.append(number)
     table = pl.DataFrame(records, schema=dict.fromkeys(named.values(), pl.String), orient="row")
     return _with_origins(table, _origins(path, "line", numbers))
@@ -127,6 +173,8 @@ def _split_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
     rows = _tab_rows(text) if separator == "\t" else _quoted_rows(path, text, separator)
     for number, cells in rows:
         cells = [cell.strip() for cell in cells]
+        if cells:  # files joined end to end keep their byte-order marks
+            cells[0] = cells[0].removeprefix("\ufeff")
         if any(cells[1:]) or (any(cells) and not cells[0].startswith("#")):
             yield number, cells
 

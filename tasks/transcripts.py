@@ -130,7 +130,7 @@ def _extra(module: str) -> Any:
     except ImportError as error:
         raise UserError(
             f"This language is scored on phones, which need {module.partition('.')[0]}. "
-            "Install it with: pip install 'lidbench[phones]'"
+            "Install it with: pip install pyopenjtalk pypinyin"
         ) from error
 
 

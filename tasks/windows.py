@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from . import audio
 from .audio import SAMPLE_RATE
 from .augmentation import Span
-from .index import AUDIO_KEY
+from .index import AUDIO_KEY, check_unchanged
 
 if TYPE_CHECKING:
     from .augmentation.copies import Copies
@@ -86,6 +86,7 @@ class Windows:
     def _read(self, row: int) -> np.ndarray:
         clip, start, end = self.clip[row], int(self.start_sample[row]), int(self.end_sample[row])
         wave = audio.read(self._paths[clip], start, end)
+        check_unchanged(self._paths[clip], self._contents[clip])
         if self.copies is None or self.copy[row] == CLEAN:
             return wave
         return self.copies.make(self.copy[row], wave, Span(self._contents[clip], start, end))

@@ -9,7 +9,7 @@ import langcodes
 
 from ... import UserError, upstreams
 from ...tasks import labels
-from ...tasks.audio import inspect
+from ...tasks.audio import inspect, is_silent
 from ...tasks.files import atomic
 from ...tasks.lyrics.text import read_lyrics
 from ...tasks.progress import say
@@ -18,11 +18,10 @@ from ..resolution import check_recogniser, spelled
 from ..settings import gather, only
 from ..training.ranks import choose_device
 from . import formats
-from .acoustic import Clip, windows
+from .acoustic import Clip
 from .aligner import LEAST_ORDER_GAIN, Aligner, Alignment
 
 DEFAULT_UPSTREAM = "wav2vec2-base-960h"
-_SILENCE_PEAK = 1e-4
 _KEYS = ("upstream", "run", "language", "separate", "precision", "device")
 
 
@@ -49,7 +48,7 @@ def align(
     language = _language(given.get("language"))
     words, clip = read_lyrics(lyrics), Clip(audio, 0, inspect(audio).num_samples)
 
-    if not any(abs(window.wave).max() > _SILENCE_PEAK for window in windows(clip)):
+    if is_silent(*clip):
         raise UserError(f"{audio} is silent, so nothing is sung in it. Check the file.")
 
     alignment = _aligner(given, trust).align(clip, words, language)

@@ -51,13 +51,8 @@ def manifest(lines: Sequence[Line], audio: str, language: str) -> str:
     """A leading space keeps a line from being a formula, and reading a manifest drops it."""
     rows = (
         [
-            *(
-                audio,
-                language,
-                line.start,
-                line.end,
-                " " * (line.text[0] in _FORMULA_STARTS) + line.text,
-            ),
+            *(audio, language, line.start, line.end),
+            " " * (line.text[0] in _FORMULA_STARTS) + line.text,
             round(fmean(word["anchored"] for word in line.words), 2),
         ]
         for line in lines

@@ -14,6 +14,7 @@ import torch
 
 from ... import UserError
 from ...tasks.audio import SAMPLE_RATE
+from ...tasks.decoders import open_container
 from ...tasks.progress import say
 
 _PIECE_SECONDS, _CONTEXT_SECONDS = 30, 2
@@ -25,9 +26,7 @@ class Separator:
         try:
             from demucs.pretrained import get_model
         except ImportError as error:
-            raise UserError(
-                'Separating vocals needs Demucs. Run: pip install "lidbench[separation]"'
-            ) from error
+            raise UserError("Separating vocals needs Demucs. Run: pip install demucs") from error
         path = Path(name)
         local = path.stem.rsplit("-", 1)[0] if path.suffix == ".th" else path.stem
         try:
@@ -70,7 +69,7 @@ class Separator:
         piece, context = _PIECE_SECONDS * rate, _CONTEXT_SECONDS * rate
         resampler = av.AudioResampler("fltp", "stereo" if channels == 2 else "mono", rate, rate)
         held, lead = np.zeros((channels, 0), np.float32), 0
-        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}) as container:
+        with open_container(str(path)) as container:
             for frame in container.decode(audio=0):
                 frame.pts = None
                 for second in resampler.resample(frame):

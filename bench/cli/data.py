@@ -66,17 +66,16 @@ def _report_manifest(write: Callable[[], Path], as_json: bool) -> None:
 @app.command()
 def check(
     manifest: Annotated[str, typer.Argument(help="Anything that data= takes.")],
+    skip_bad_audio: Annotated[
+        bool, typer.Option("--skip-bad-audio", help="Check the rest, as skip_bad_audio=true would.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Decode all audio, then show sizes, shared speakers, telling sources and leaks."""
-    from ...tasks import protocol
+    from ...tasks.checking import check_corpus
     from ...tasks.files import home
 
-    report(
-        lambda: protocol.prepare(protocol.DataSpec("lid", manifest), home()).facts,
-        as_json,
-        _show_audit,
-    )
+    report(lambda: check_corpus(manifest, home(), skip_bad_audio), as_json, _show_audit)
 
 
 def _show_audit(facts: dict[str, Any]) -> None:
@@ -88,9 +87,10 @@ def _show_audit(facts: dict[str, Any]) -> None:
     languages = sorted({language for language, _ in cells})
     rows = ([name, *(cells.get((name, split)) for split in splits)] for name in languages)
     table(["language", *(f">{split}" for split in splits)], rows, "Minutes / speakers")
-    print("", *facts["notes"], sep="\n")
+    print("", *facts["notes"], *facts["bad_audio"], sep="\n")
     _show_excluded(facts["excluded"])
-    if untrained := sorted(set(languages) - set(facts["languages"])):
+    untrained = sorted(set(languages) - set(facts["languages"]))
+    if untrained and "train" in splits:
         print(f"Not in train, so scored as out-of-set: {', '.join(untrained)}.")
     for shared in audit["shared_speakers"]:
         one, other = shared["splits"]

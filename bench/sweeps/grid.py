@@ -95,8 +95,10 @@ def _cells(settings: Settings, includes: list[Settings], select: str | None) -> 
 
 def _share_out_options(configs: list[Config]) -> None:
     """A head option goes to the heads that take it. One that none takes stays, to be refused."""
+    if not any(config.head_options for config in configs):
+        return
     taken: dict[str, list[str]] = {}
-    for head in {config.head for config in configs if config.head_options}:
+    for head in {config.head for config in configs}:
         with suppress(UserError):  # a broken plugin is reported by its own cells
             taken[head] = option_names(head)
     known = set().union(*taken.values())

@@ -13,7 +13,7 @@ from ..audio import SAMPLE_RATE
 from ..corpora.common import files_under
 from ..files import digest
 from ..index import AUDIO_KEY, index_audio
-from ..manifest import refuse
+from ..tables import refuse
 from . import AugmentationSpec, Span
 from .rooms import simulated_room
 from .synthesis import generated_music, generated_noise

@@ -11,7 +11,7 @@ import soundfile
 
 from ... import UserError
 from .. import audio
-from ..files import read_text
+from ..files import read_text, stamp
 from ..manifest import Corpus, to_clips
 
 Row = dict[str, Any]
@@ -93,8 +93,7 @@ def numbered_lines(path: Path, root: Path) -> Iterator[tuple[str, str]]:
 
 def file_stamp(path: Path) -> list[Any]:
     """Changes when the file does; for the keys of what is derived from it."""
-    status = path.stat()
-    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [str(path), *(stamp(path) or ())]
 
 
 def length_seconds(path: str) -> float:

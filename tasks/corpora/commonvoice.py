@@ -5,8 +5,8 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest import Corpus, refuse
-from ..tables import read_table
+from ..manifest import Corpus
+from ..tables import read_columns, refuse
 from .common import assemble, folders_holding, numbered_lines
 
 LAYOUT = "<locale>/{train,dev,test}.tsv or validated.tsv, and <locale>/clips/"
@@ -55,11 +55,7 @@ def _read_cells(path: Path, root: Path) -> pl.DataFrame:
     lines = numbered_lines(path, root)
     header_line = next((line for _, line in lines if _is_header(line.split("\t"))), None)
     if header_line is None:  # saved again by a program that does quote its cells
-        table = read_table(path, _is_header).rename(str.lower)
-        if not _is_header(table.columns):
-            raise UserError(
-                f"{path} has no header with 'client_id' and 'path'. Restore its first line."
-            )
+        table = read_columns(path, ("client_id", "path"), "Restore its first line.")
         return table.select("origin", *(name for name in _KEPT if name in table.columns))
     header = [name.strip().lower() for name in header_line.split("\t")]
     rows = pl.DataFrame(list(lines), {"origin": pl.String, "line": pl.String}, orient="row")

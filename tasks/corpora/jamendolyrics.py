@@ -8,7 +8,7 @@ from pathlib import Path
 from ... import UserError
 from ..files import read_text
 from ..manifest import Corpus
-from ..tables import read_table
+from ..tables import read_columns
 from .common import Row, assemble, files_under
 from .output import write_once
 
@@ -53,11 +53,7 @@ def _composed(name: str) -> str:
 
 
 def _read_rows(path: Path, required: tuple[str, ...]) -> list[Row]:
-    table = read_table(path, lambda cells: set(required) <= {cell.lower() for cell in cells})
-    table = table.rename(str.lower)
-    if missing := [name for name in required if name not in table.columns]:
-        raise UserError(f"{path} has no '{missing[0]}' column. Restore JamendoLyrics' own file.")
-    return table.to_dicts()
+    return read_columns(path, required, "Restore JamendoLyrics' own file.").to_dicts()
 
 
 def _word_table(words_path: Path, timings_path: Path, files: Path) -> str:

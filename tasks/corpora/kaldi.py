@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,7 +120,7 @@ def _audio_paths(scp: dict[str, _Line], folder: Path) -> dict[str, str]:
         pipes.NEXT_STEP,
     )
     base = pipes.recipe_folder(folder, (found.path for found in inputs.values()))
-    paths = {key: str(base / Path(found.path).expanduser()) for key, found in inputs.items()}
+    paths = {key: str(base / expanduser(found.path)) for key, found in inputs.items()}  # noqa: PTH111
     one_channel = (key for key, found in inputs.items() if found.one_channel)
     _refuse(
         [scp[key] for key in one_channel if pipes.has_several_channels(paths[key])],

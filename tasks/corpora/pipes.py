@@ -1,5 +1,6 @@
 """The audio file behind a Kaldi or Lhotse command. Commands are read, never run."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -95,5 +96,5 @@ def recipe_folder(list_folder: Path, paths: Iterable[str]) -> Path:
     """Relative paths start where the recipe was run: at the list's folder or one above it."""
     relative = [path for path in paths if not path.startswith(("/", "~"))][:20]
     candidates = (list_folder, *list_folder.parents[:3])
-    holding = (f for f in candidates if any((f / path).exists() for path in relative))
+    holding = (f for f in candidates if any(os.path.lexists(f / path) for path in relative))
     return next(holding, list_folder)

@@ -28,7 +28,7 @@ _MAX_FAILURES_IN_A_ROW = 50
 def download_missing(source: Path, files: Path) -> None:
     """Finished videos are kept, so a second call continues, and retries those that failed."""
     if find_spec("yt_dlp") is None:
-        raise UserError('Downloading Slingua needs yt-dlp. Run: pip install ".[download]"')
+        raise UserError("Downloading Slingua needs yt-dlp. Run: pip install yt-dlp")
     targets = _missing_videos(source, files)
     log = slingua.download_folder(files) / "failures.json"
     earlier = json.loads(read_text(log)) if log.exists() else {}

@@ -1,6 +1,7 @@
 """Where Slingua's training songs are sung, from its audio event metadata."""
 
 import codecs
+import io
 import mmap
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import msgspec
 import polars as pl
 
 from ... import UserError
-from ..files import atomic, digest
+from ..files import digest
+from ..sealed import recall, remember
 from .common import file_stamp
 from .output import shared_files
 
@@ -36,10 +38,10 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     if path is None:
         return pl.DataFrame(schema=_SCHEMA)
     stored = shared_files() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
-    if not stored.exists():
-        with atomic(stored) as scratch:
-            _parse(path, threshold).write_parquet(scratch)
-    every_song = pl.read_parquet(stored, glob=False)
+    if not (kept := recall(stored)):
+        _parse(path, threshold).write_parquet(buffer := io.BytesIO())
+        remember(stored, kept := buffer.getvalue())
+    every_song = pl.read_parquet(kept)
     songs = every_song.filter(pl.col("id").is_in(list(videos)))
     if songs.is_empty():
         example = f" (the first is '{every_song['id'][0]}')" if len(every_song) else ""

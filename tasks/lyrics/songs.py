@@ -1,6 +1,5 @@
 """The annotations of a corpus's songs: their lyrics and when each word starts."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +7,8 @@ import polars as pl
 
 from ... import UserError
 from ..files import digest
-from ..tables import read_table
+from ..tables import read_columns
+from ..times import with_seconds
 from .text import Word, plain, read_lyrics, split_words
 
 
@@ -30,10 +30,7 @@ def annotation_keys(songs: pl.DataFrame, columns: tuple[str, ...]) -> pl.Series:
 
 
 def read_onsets(path: Path, lyrics: list[Word]) -> Onsets:
-    table = read_table(path, lambda cells: {"word", "start"} <= {c.lower() for c in cells})
-    table = table.rename(str.lower)
-    if not {"word", "start"} <= set(table.columns):
-        raise UserError(f"{path} is no table of word timings. Name its columns word and start.")
+    table = _read_timings(path, "word", "start")
     onsets, position = Onsets([], []), 0
     for word, start, origin in table.select("word", "start", "origin").iter_rows():
         if not (parts := split_words(word or "")):
@@ -45,19 +42,22 @@ def read_onsets(path: Path, lyrics: list[Word]) -> Onsets:
                 f"{origin} has '{word}' where the lyrics have {there}. "
                 "Give both the same words in the same order."
             )
+        if start is None:
+            raise UserError(f"{origin} has no start. Write seconds such as 83.5.")
         onsets.words.append(position)
-        onsets.seconds.append(_seconds(start or "", origin))
+        onsets.seconds.append(start)
         position += len(parts)
     if position < len(lyrics):
         raise UserError(f"{path} times {position} of {len(lyrics)} words. Add the others.")
     return onsets
 
 
-def _seconds(cell: str, origin: str) -> float:
-    try:
-        seconds = float(cell.replace(",", "."))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise UserError(f"{origin} starts at '{cell}'. Write seconds such as 83.5.")
-    return seconds
+def word_spans(path: str) -> list[list[float]]:
+    """Start and end seconds from a `word,start,end` table; untimed words are passed over."""
+    spans = _read_timings(Path(path), "start", "end").select("start", "end").drop_nulls()
+    return [list(span) for span in spans.iter_rows()]
+
+
+def _read_timings(path: Path, *columns: str) -> pl.DataFrame:
+    table = read_columns(path, columns, "Word timings have the header word,start,end.")
+    return with_seconds(table, *(name for name in columns if name != "word"))

@@ -10,6 +10,7 @@ from ... import UserError
 from ..files import read_text
 
 _MAX_FILE_BYTES = 2_000_000
+_MAX_HEADING_CHARACTERS = 200
 _SECTION = (
     r"(?:repeat )?(?:(?:pre|post)[- ]?)?(?:intro|outro|verse|chorus|bridge|hook|refrain|interlude"
     r"|instrumental|(?:guitar )?solo|couplet|pont|strophe|estribillo|estrofa|verso|coro|puente"
@@ -26,7 +27,7 @@ _REPEAT = re.compile(rf"(?:[(\[]{_TIMES}[)\]]|(?<!\S)(?<!\d ){_TIMES})$", re.IGN
 _MARKUP = re.compile(
     r"\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<[\d:.]+>|</?[a-z]{1,6}(?: \w+=[^<>]*)?>"
 )
-_ENTITY = re.compile(r"&#?\w+;")
+_ENTITY = re.compile(r"&#?\w{1,32};")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _INVISIBLE = re.compile(r"[\u00ad\u200b\u2060\ufeff]|\x1b\[[\d;]*m")
 # Chinese and Japanese have no spaces, so each character is timed; small kana join the one before.
@@ -63,7 +64,8 @@ def parse_lyrics(text: str) -> list[Word]:
     lines = []
     for typed in text.splitlines():
         line = " ".join(typed.split())
-        if _HEADING.fullmatch(" ".join(_MARKUP.sub(" ", line).split())):
+        bare = " ".join(_MARKUP.sub(" ", line).split())
+        if len(bare) <= _MAX_HEADING_CHARACTERS and _HEADING.fullmatch(bare):
             continue
         repeat = _REPEAT.search(line)
         if words := split_words(_MARKUP.sub(" ", _REPEAT.sub("", line))):

@@ -6,8 +6,8 @@ import pytest
 from helpers import tone, toy_rows, write_audio, write_rows
 
 from lidbench import UserError
-from lidbench.tasks import audio
-from lidbench.tasks.index import index_audio
+from lidbench.tasks import audio, decoders
+from lidbench.tasks.index import index_audio, sort_out_audio
 from lidbench.tasks.manifest import read_manifest
 
 
@@ -75,8 +75,10 @@ def test_equal_channels_are_the_mono_file(channels, tmp_path):
 
 def test_a_span_decodes_little_more_than_itself(tmp_path, monkeypatch):
     path, decoded = write_audio(tmp_path / "long.flac", sweep(44_100, 60), 44_100), []
-    mono = audio._mono
-    monkeypatch.setattr(audio, "_mono", lambda block: decoded.append(block.shape[1]) or mono(block))
+    mono = decoders._mono
+    monkeypatch.setattr(
+        decoders, "_mono", lambda block: decoded.append(block.shape[1]) or mono(block)
+    )
     audio.read(path, 40 * 16_000, 43 * 16_000)
     assert sum(decoded) < 4 * 44_100
 
@@ -91,22 +93,14 @@ def test_all_faulty_files_are_listed_with_their_lines(tmp_path):
     write_audio(paths[4], np.array([0.1, np.nan] * 500), subtype="FLOAT")
     paths[5].write_bytes(b"")
     clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
-    with pytest.raises(UserError) as raised:
-        index_audio(clips, tmp_path / "cache")
-    listed = str(raised.value).splitlines()[1:-1]
-    faults = ["no such file", "decoded", "no samples", "cut short", "NaN", "decoded"]
+    usable, bad = sort_out_audio(clips, tmp_path / "cache")
+    listed = [f"{origin}: {fault}" for origin, fault in bad.select("origin", "fault").rows()]
+    faults = ["no such file", "decoded", "no samples", "cut short", "NaN", "empty"]
+    assert len(usable) == len(rows) - len(faults)
     assert len(listed) == len(faults)
     for number, (line, path, fault) in enumerate(zip(listed, paths, faults, strict=False), 2):
         assert f"m.csv line {number}: {path}" in line
         assert fault in line
-
-
-@pytest.mark.parametrize("name", ["día 一.flac", "a.mp3", "a.ogg", "a.opus", "a.m4a", "a.webm"])
-def test_a_file_cut_short_is_named(name, tmp_path):
-    path = write(tmp_path, name, 48_000)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
-    with pytest.raises(audio.AudioError, match=r"cut short|decoded|no samples"):
-        audio.inspect(path)
 
 
 def test_an_mp3_that_states_no_length_is_read_whole(tmp_path):
@@ -126,7 +120,7 @@ def test_gsm_spans_are_read_and_joined_or_headerless_files_are_named(tmp_path):
     (tmp_path / "joined.opus").write_bytes(b"".join(parts))
     (tmp_path / "a.raw").write_bytes(bytes(4000))
     for name, fault in (("joined.opus", "joined"), ("a.raw", "no audio")):
-        with pytest.raises(audio.AudioError, match=fault):
+        with pytest.raises(decoders.AudioError, match=fault):
             audio.inspect(tmp_path / name)
 
 

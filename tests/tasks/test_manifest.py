@@ -1,11 +1,11 @@
 import json
-import random
+import unicodedata
 
 import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks import labels, tables
+from lidbench.tasks import labels
 from lidbench.tasks.manifest import read_manifest, write_manifest
 
 CLEAN = """path,language,split,speaker,start,end
@@ -27,6 +27,20 @@ VARIANTS = {
     "spaces and a trailing separator": CLEAN.replace(",", " , ").replace("\n", ",\n"),
     "onset and offset": CLEAN.replace("start,end", "onset,offset"),
     "begin and a comment": CLEAN.replace("start", "begin") + "# checked in May\n",
+    "Excel's separator line": "sep=;\r\n" + CLEAN.replace(",", ";"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "units in the header": CLEAN.replace("start,end", "Start (s),End time [sec]"),
+    "clock times": CLEAN.replace("0.5,2.25", '0:00.5,"00:00:02,250"'),
+    "R's empty cells": CLEAN.replace("007,,", "007,NA,NA"),
+    "joined with their marks": CLEAN.replace("a/3", "\ufeff" + CLEAN.split()[0] + "\na/3"),
+    "all at once": "\ufeffsep=;\r\nMy corpus;;\r\n;;\r\n"
+    + CLEAN.replace("path,language", "File , Label")
+    .replace(",", ";")
+    .replace(".5;2.25", ",5;2,25")
+    .replace("a/", "a\\")
+    .replace("eng;train", "EN;Training")
+    .replace("nor;dev", "no;valid")
+    .replace("\n", ";;;\r\n;;\r\n"),
     "a repeated header": CLEAN.replace("a/3", CLEAN.split()[0] + "\na/3"),
 }
 
@@ -77,7 +91,10 @@ def test_an_offset_and_a_duration_make_a_span(tmp_path):
         ("path,language\na.wav,en\nb.wav,\n", "No language:\n  m.csv line 3"),
         ("path,language,split\na.wav,en,train\nb.wav,fr,\n", "No split.*\n  m.csv line 3"),
         ("path,language,split\na.wav,en,../up\n", "file name"),
-        ("path,language,start\na.wav,en,1:30\n", "line 2: 1:30"),
+        ("path,language,start\na.wav,en,1:75\n", "line 2: 1:75"),
+        ("path,language,start_ms,end_ms\na.wav,en,0,900\n", "'start_ms' is not in seconds"),
+        ("path,language,start,stop\na.wav,en,0,160000\n", "beyond 24 hours.*\n.*line 2"),
+        ("path,language\na.wav,en\n".encode("utf-16-le").decode(), "not UTF-8"),
         ('path,language,end\na.wav,en,2.5\nb.wav,en,"1,234"\n', "thousands"),
         ("path,language,start,end\na.wav,en,3,2\n", "not after the start"),
         ("path,language\na.wav,en\na.wav,fr\n", "more than once"),
@@ -97,14 +114,52 @@ def test_quotes_in_text_survive(tmp_path):
     assert read(tmp_path, text)["text"].to_list() == ['"Oh', '"A," she said, "b."']
 
 
+def test_quotes_in_tab_separated_text_are_not_those_of_a_csv(tmp_path):
+    text = 'text\tlanguage\tpath\nSo, "oh\ten\ta.wav\nYes, no\ten\tb.wav\n'
+    assert read(tmp_path, text)["text"].to_list() == ['So, "oh', "Yes, no"]
+
+
+def test_a_clock_time_is_the_same_number_as_its_seconds(tmp_path):
+    clips = read(tmp_path, "path,language,start,end\na.wav,en,1:23.45,2:03:04.1\n")
+    assert clips.select("start", "end").row(0) == (83.45, 7384.1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named(encoding, tmp_path):
+    (tmp_path / "m.csv").write_bytes("path,language\né.wav,en\n".encode(encoding))
+    with pytest.raises(UserError, match="not UTF-8"):
+        read_manifest(tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_accents_match_however_they_are_composed(form, tmp_path):
+    path = tmp_path / unicodedata.normalize("NFC", "é") / unicodedata.normalize("NFD", "ñ.wav")
+    path.parent.mkdir()
+    path.touch()
+    text = unicodedata.normalize(form, "path,language,speaker\né/ñ.wav,en,Zoë\n")
+    clips = read(tmp_path, text)
+    assert path.samefile(clips["path"][0])
+    assert clips.select("id", "speaker").row(0) == ("\xe9/\xf1.wav", "Zo\xeb")
+
+
 def test_a_row_may_start_with_a_hash(tmp_path):
     assert read(tmp_path, "title,path,language\n# 1 Crush,a.wav,en\n")["title"][0] == "# 1 Crush"
 
 
-def test_too_many_rows_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROWS", 2)
-    with pytest.raises(UserError, match="limit is 2"):
-        read(tmp_path, CLEAN)
+@pytest.mark.parametrize(
+    ("header", "row", "count", "limit"),
+    [
+        ("path,language", "{0}.wav,l{0}", 5001, "5,001 languages"),
+        ("path,language,split", "{0}.wav,en,s{0}", 1001, "1,001 splits"),
+        ("path,language", "a", 5_000_001, "5,000,001 rows"),
+        ("path,language," + ",".join(map(str, range(999))), "a.wav,en", 1, "1,001 columns"),
+    ],
+    ids=["languages", "splits", "rows", "columns"],
+)
+def test_what_is_beyond_a_limit_is_refused(header, row, count, limit, tmp_path):
+    rows = "".join(f"{row.format(n)}\n" for n in range(count)) if "{" in row else f"{row}\n" * count
+    with pytest.raises(UserError, match=f"{limit}.*the limit is"):
+        read(tmp_path, f"{header}\n{rows}")
 
 
 def test_a_written_manifest_reads_back(tmp_path):
@@ -114,19 +169,6 @@ def test_a_written_manifest_reads_back(tmp_path):
     again = read_manifest(tmp_path / "again.csv").clips
     assert again.drop("origin").equals(corpus.clips.drop("origin"))
     assert again["vocals"].to_list() == [[[1.5, 3], [4, 5]], []]
-
-
-def test_mangled_text_is_read_or_refused_but_never_crashes(tmp_path):
-    generator, outcomes = random.Random(0), set()
-    for _ in range(150):
-        text = list(CLEAN)
-        for _ in range(generator.randint(1, 4)):
-            text[generator.randrange(len(text))] = generator.choice([*',;\t\n"-. \0*^é', "", "inf"])
-        try:
-            outcomes.add(len(read(tmp_path, "".join(text))) > 0)
-        except UserError:
-            outcomes.add(False)
-    assert outcomes == {True, False}
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,16 @@ def test_fingerprints_follow_content_and_labels_alone(tmp_path):
     assert relabelled["splits"]["test"]["fingerprint"] != first["splits"]["test"]["fingerprint"]
 
 
+@pytest.mark.parametrize("task", [{}, SLID])
+def test_a_users_columns_never_meet_our_own(task, tmp_path):
+    names = "* ^a$ Origin origin origin_ fault stamp rank group clip first content seconds twin"
+    rows = [row | {"vocals": "none"} for row in toy_rows(tmp_path, sizes=[("train", 4)])]
+    plain = prepared(tmp_path, rows, **task)
+    own = prepared(tmp_path, [row | dict.fromkeys(names.split(), "x") for row in rows], **task)
+    assert own.facts["splits"] == plain.facts["splits"]
+    assert own.clips.row(0).count("x") == len(names.split())
+
+
 def test_tracks_use_a_corpus_own_lists_or_say_what_is_short(tmp_path):
     rows = toy_rows(tmp_path)
     short = prepared(tmp_path, rows, task="lid-10min").facts

@@ -46,7 +46,7 @@ def test_phones(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopenjtalk", SimpleNamespace(g2p={"猫": "n e k o"}.get))
     assert japanese.tokens("jpn", japanese.normalise("猫!")) == ["n", "e", "k", "o"]
     monkeypatch.setitem(sys.modules, "pyopenjtalk", None)
-    with pytest.raises(UserError, match=r"lidbench\[phones\]"):
+    with pytest.raises(UserError, match="pip install pyopenjtalk"):
         japanese.normalise("猫")
 
 

@@ -8,7 +8,7 @@ import soundfile
 from huggingface_hub import constants
 
 from lidbench import UserError
-from lidbench.tasks import audio, labels
+from lidbench.tasks import labels
 from lidbench.tasks.corpora import fetch, fleurs, fleurs_fetch, open_corpus
 
 CLIP_MINUTES = 4
@@ -102,7 +102,7 @@ def test_a_broken_download_continues(hub, tmp_path):
     assert not any("cs_cz" in request for request in hub.requests)
     clips = open_corpus(str(out.rename(tmp_path / "moved"))).clips
     assert len(clips) == 40
-    assert audio.inspect(clips.filter(language="deu")["path"][7]).num_samples == 240 * 16_000
+    assert len(soundfile.read(clips.filter(language="deu")["path"][7])[0]) == 240 * 40
     assert {soundfile.info(path).frames for path in clips["path"]} == {240 * 40}
 
 

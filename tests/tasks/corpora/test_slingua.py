@@ -188,7 +188,7 @@ def test_no_audio_and_no_yt_dlp_give_the_next_step(lists, source, tmp_path, monk
     with pytest.raises(UserError, match="--download"):
         open_corpus(str(source))
     monkeypatch.setitem(sys.modules, "yt_dlp", None)
-    with pytest.raises(UserError, match=r'pip install "\.\[download\]"'):
+    with pytest.raises(UserError, match="pip install yt-dlp"):
         prepare("slingua", str(source), tmp_path / "out", download=True)
 
 
