@@ -56,7 +56,10 @@ def build_encoder(
             "Download or save them again; a git clone needs `git lfs pull`."
         ) from error
     except (OSError, ValueError, RuntimeError, ImportError, StrictDataclassError) as error:
-        raise UserError(f"Cannot load {name} from {folder}: {error}") from error
+        raise UserError(
+            f"Cannot load {name} from {folder}: {error}\n"
+            "If its files are damaged, delete them and fetch or save them again."
+        ) from error
     if (rate := getattr(extractor, "sampling_rate", None)) != SAMPLE_RATE:
         raise UserError(f"{name} expects audio at {rate} Hz. Wrap it in a plugin that resamples.")
     if config.model_type == "whisper":

@@ -15,7 +15,7 @@ from submitit.helpers import Checkpointable, clean_env
 from ... import UserError
 from ...tasks.progress import say
 from ..config import Config
-from ..runs.status import queued_jobs
+from ..runs.status import SLURM_FOLDER, queued_jobs
 from .closing import close
 from .local import run_job
 from .plan import Plan
@@ -76,9 +76,18 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
         ) from error
     ids = _array_ids(submitted)
     say(f"Submitted Slurm jobs {', '.join(ids)}. Follow them with: lidbench status {plan.out}")
-    while wait and ((queue := queued_jobs()) is None or not queue.isdisjoint(ids)):
-        time.sleep(_POLL_SECONDS)
+    if wait:
+        _wait_for(ids)
     return ids
+
+
+def _wait_for(ids: list[str]) -> None:
+    try:
+        while (queue := queued_jobs()) is None or not queue.isdisjoint(ids):
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        say(f"The Slurm jobs go on. To stop them: scancel {' '.join(ids)}")
+        raise
 
 
 def _submit(
@@ -91,7 +100,7 @@ def _submit(
 ) -> list[Any]:
     slurm = plan.config.slurm
     cpus, gpus = (1, 0) if is_small else (slurm.cpus, _num_gpus(plan.config))
-    executor = submitit.SlurmExecutor(plan.out / ".slurm", max_num_timeout=slurm.max_requeues)
+    executor = submitit.SlurmExecutor(plan.out / SLURM_FOLDER, max_num_timeout=slurm.max_requeues)
     parameters = {
         "job_name": f"lidbench-{name}",
         "partition": slurm.partition,

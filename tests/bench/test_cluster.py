@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from helpers import spy
@@ -66,6 +67,16 @@ def test_a_missing_program_and_a_strange_answer_are_explained(toy, install):
     install("srun")
     with pytest.raises(UserError, match="Choose a project first"):
         sweep(QUICK, data=toy, launcher="slurm")
+
+
+def test_ctrl_c_while_waiting_says_how_to_stop_the_jobs(toy, install, monkeypatch, capsys):
+    install("sbatch", SBATCH)
+    install("srun")
+    answers = [set(), KeyboardInterrupt]
+    monkeypatch.setattr("lidbench.bench.sweeps.slurm.queued_jobs", Mock(side_effect=answers))
+    with pytest.raises(KeyboardInterrupt):
+        run(QUICK, data=toy, launcher="slurm")
+    assert "scancel 1 2" in capsys.readouterr().err
 
 
 def test_within_a_job_lightning_takes_neither_ranks_nor_another_projects_checkpoint(

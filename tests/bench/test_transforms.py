@@ -133,7 +133,7 @@ def test_a_saved_run_predicts_its_own_scores_without_faiss(keys, toy, monkeypatc
 def test_a_missing_faiss_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "faiss", None)
     check_fittable(Config(pca=4))
-    with pytest.raises(UserError, match=r'pip install "\.\[units\]"'):
+    with pytest.raises(UserError, match="pip install faiss-cpu"):
         check_fittable(Config(units=4))
 
 
