@@ -34,7 +34,7 @@ class Spectra(nn.Module):
             os.kill(os.getpid(), signal.SIGKILL)
         bands = torch.fft.rfft(wave.unfold(0, 320, 320)).abs()[:, :48].unflatten(1, (12, 4)).mean(2)
         generator = torch.Generator().manual_seed(int(wave[:50].abs().sum() * 1e6))
-        noise = torch.randn(2, *bands.shape, generator=generator)
+        noise = torch.randn(2, *bands.shape, generator=generator).to(wave.device)
         return torch.stack([noise[0], self.scale * (1 + bands).log(), noise[1]])
 
 

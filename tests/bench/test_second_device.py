@@ -1,0 +1,104 @@
+"""Whole runs on a pretend GPU, which must give the scores of the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import log_probabilities, spy, toy_manifest
+from pretend_gpu import GPU, pretend_gpu
+from tiny_models import PRE_NORM, save_recogniser, save_tiny
+
+from lidbench.bench import attribute, predict, run
+from lidbench.bench.attribution import gradients
+from lidbench.upstreams import load
+from lidbench.upstreams.check import check
+from lidbench.upstreams.scaffold import new
+
+NO_DROPOUT = dict.fromkeys(["hidden_dropout", "attention_dropout", "activation_dropout"], 0.0)
+SMALL = {"channels": 16, "pooled_channels": 16, "embedding_size": 8}
+TWO = {"gaussians": 2}
+SYSTEMS = {
+    "linear": {},
+    "xvector": {"head": "xvector", "head_options": SMALL, "backend": "lr", "pca": 4},
+    "ecapa": {"head": spy("SmallEcapa"), "augmentation.specaugment": True, "feed": "live"},
+    "gmm": {"head": "gmm", "head_options": TWO},
+    "gsv": {"head": "gsv", "head_options": TWO},
+    "ivector": {"head": "ivector", "head_options": TWO | {"dimensions": 2, "iterations": 2}},
+    "prlm": {"head": "prlm", "units": 4},
+    "ctc": {"head": "ctc", "train.batches_per_epoch": 1, "train.accumulate": 1},
+}
+UPSTREAMS = {
+    "wav2vec2": {},
+    "wavlm": PRE_NORM,
+    "whisper": {"max_source_positions": 100},
+    "wav2vec2-bert": {"output_hidden_size": 32},
+}
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    sizes = [("train", 2), ("dev", 1), ("test", 1)]
+    data = toy_manifest(tmp_path_factory.mktemp("few"), sizes=sizes, seconds=0.3)
+    return {"data": data, "precision": "fp32", "device": "cpu", "train.epochs": 1}
+
+
+def test_the_pretend_gpu_refuses_what_cuda_refuses(monkeypatch):
+    with pretend_gpu(monkeypatch):
+        there = torch.arange(3.0, device=GPU)
+        assert (there + torch.tensor(1))[torch.tensor([2])].tolist() == [3]
+        with pytest.raises(RuntimeError, match="two devices"):
+            there + torch.ones(3)
+        with pytest.raises(RuntimeError, match="generator"):
+            torch.rand(3, device=GPU, generator=torch.Generator())
+        with pytest.raises((RuntimeError, TypeError), match="numpy"):
+            there.numpy()
+
+
+@pytest.mark.parametrize("name", [*UPSTREAMS, "recogniser", "fbank-mlsuperb", "fbank+mfcc-sdc"])
+def test_upstreams_give_the_same_states(name, tmp_path, monkeypatch):
+    if name in UPSTREAMS:
+        name = save_tiny(tmp_path / "m", name, **UPSTREAMS[name])
+    elif name == "recogniser":
+        save_recogniser(tmp_path / "m")
+        Path(name := "card.yaml").write_text("source: hf:m\noptions: {output: pllr}\n")
+    generator = torch.Generator().manual_seed(0)
+    waves = [torch.randn(length, generator=generator) for length in (8000, 8000, 300, 40_000)]
+    expected = load(name, "fp32")(waves)
+    with pretend_gpu(monkeypatch):
+        clips = load(name, "fp32", str(GPU))(waves)
+        assert {clip.device for clip in clips} == {GPU}
+        torch.testing.assert_close([clip.cpu() for clip in clips], expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_heads_train_predict_and_are_attributed(system, keys, monkeypatch):
+    keys = keys | {"upstream": spy("Spectra")} | SYSTEMS[system]
+    clip = keys["data"].parent / "eng" / "test0.wav"
+    monkeypatch.setattr(gradients, "_MOST_STEPS", 1)
+
+    def outcome(out):
+        folder = run(keys, out=out, cache={"dir": out})["run_dir"]
+        found = attribute(folder, minutes=0.01)
+        probabilities = predict(folder, clip)[0]["probabilities"]
+        return [*sorted(probabilities.values()), *found["weights"]]
+
+    with pretend_gpu(monkeypatch):
+        there = outcome("gpu")
+    assert there == pytest.approx(outcome("cpu"), abs=0.02)
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_finetuning_gives_the_same_scores(tuning, keys, tmp_path, monkeypatch):
+    upstream = save_tiny(tmp_path / "m", "wavlm", **NO_DROPOUT)
+    keys = keys | {"upstream": upstream, "tuning": tuning, "train.upstream_lr": 1e-3}
+    with pretend_gpu(monkeypatch):
+        there = run(keys, out="gpu")
+    np.testing.assert_allclose(log_probabilities(there), log_probabilities(run(keys)), atol=1e-3)
+
+
+def test_a_new_plugin_passes_its_check(tmp_path, monkeypatch):
+    _, card = new("mine", tmp_path)
+    with pretend_gpu(monkeypatch):
+        findings = check(str(card), str(GPU), "fp32")
+    assert [finding for finding in findings if not finding.passed] == []
