@@ -1,6 +1,7 @@
 """`run` and `sweep`. Both take YAML files, `key=value` strings, mappings and keywords."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..upstreams.sources import pending_download
 from .errors import RunError
 from .heads import head_of
 from .resolution import resolve
+from .runs.trust import trust as mark_trusted
 from .settings import gather
 from .sweeps import local, slurm
 from .sweeps.closing import account, close
@@ -34,7 +36,7 @@ def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> R
     is_here = config.launcher == "local" and config.devices == 1
     if not is_here:
         local.recheck_plugins(plan)
-    cell.enter()
+    _enter(plan)
 
     if cell.is_done and not (is_here and cell.may_vary):
         say(f"This run is already finished: {cell.run_dir}")
@@ -83,8 +85,7 @@ def sweep(
     if fetch_only:
         return _outcome(plan, grid)
     local.recheck_plugins(plan)
-    for cell in plan.cells:
-        cell.enter()
+    _enter(plan)
     if config.launcher == "slurm" and plan.stages():
         slurm.launch(plan, wait=config.slurm.wait)
         if not config.slurm.wait:
@@ -98,6 +99,15 @@ def sweep(
         outcome |= {"leaderboard": str(site.page), "rankings": site.rows}
         outcome |= {"ml_superb": site.ml_superb}
     return outcome
+
+
+def _enter(plan: Plan) -> None:
+    """Plugins are marked as run here, since workers do not know the names registered in Python."""
+    for cell in plan.cells:
+        cell.enter()
+    for cell in {(cell.config.upstream, cell.config.head): cell for cell in plan.cells}.values():
+        with suppress(OSError):  # with a read-only home, `predict` asks for --trust
+            mark_trusted(cell.config)
 
 
 def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:

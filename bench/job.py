@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +25,6 @@ from .features.store import Store
 from .locks import waiting_lock
 from .runs.cell import Cell
 from .runs.results import write_results
-from .runs.trust import trust
 from .runs.variants import reopen_outdated, variant
 from .training import ranks
 from .training.fitting import fit_backend, fit_head, fit_transforms
@@ -200,8 +199,6 @@ def _train_and_record(
         if ranks.index() == 0:
             with _isolated([cell], session.errors):
                 cost = shared_seconds + scores.head_seconds, audio_seconds
-                with suppress(OSError):  # with a read-only home, `predict` asks for --trust
-                    trust(cell.config)
                 write_results(cell, learner, feed, data, rows, scores.outputs, *cost)
                 cell.remove_checkpoints()
                 audio_seconds = 0.0

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -23,22 +24,37 @@ def interruptible() -> Iterator[None]:
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield  # such as a background job, which ignores it
         return
-    deadline = threading.Timer(_GRACE_SECONDS, _leave)
+    pressed = threading.Event()
 
     def on_interrupt(*_: object) -> None:
-        if deadline.ident:
+        if pressed.is_set():
             _leave()
+        pressed.set()
         sys.unraisablehook = lambda _: None
-        deadline.start()
         raise KeyboardInterrupt
 
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    threading.Thread(target=_leave_after_grace, args=[reader], daemon=True).start()
+    wakeup = signal.set_wakeup_fd(writer)
     signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield
     finally:
-        if deadline.ident:
+        if pressed.is_set():
             _leave()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.set_wakeup_fd(wakeup)
+        os.close(writer)
+
+
+def _leave_after_grace(pipe: int) -> None:
+    """The pipe tells of a signal at once, even while the main thread is deep in a library."""
+    while number := os.read(pipe, 1):
+        if number[0] == signal.SIGINT:
+            time.sleep(_GRACE_SECONDS)
+            _leave()
+    os.close(pipe)
 
 
 def _leave() -> NoReturn:

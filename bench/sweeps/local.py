@@ -5,7 +5,7 @@ import signal
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from queue import Queue
@@ -35,7 +35,11 @@ def launch(plan: Plan) -> None:
     pool = _Pool(_environments(plan.config, sum(len(stage.training) for stage in stages)))
     with ThreadPoolExecutor(pool.size) as threads:
         try:
-            list(threads.map(pool.run_stage, stages))
+            for future in [threads.submit(pool.run_stage, stage) for stage in stages]:
+                # Once polars has hooked Ctrl-C, that no longer ends a wait without a time limit.
+                while wait([future], timeout=0.1).not_done:
+                    pass
+                future.result()
         finally:
             pool.stop.set()
 

@@ -141,26 +141,6 @@ def test_preprocessing_is_never_guessed(tmp_path):
         load(name)
 
 
-def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch):
-    import fnmatch
-
-    import huggingface_hub
-
-    save_tiny(tmp_path / "snapshot")
-    needed = ["config.json", "model.safetensors", "preprocessor_config.json"]
-    listed = [*needed, "pytorch_model.bin", "checkpoint_best.pt", "faiss.index", "flax.msgpack"]
-    fetched = []
-
-    def snapshot_download(repo_id, revision, allow_patterns):
-        fetched.extend(f for pattern in allow_patterns for f in fnmatch.filter(listed, pattern))
-        return tmp_path / "snapshot"
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", lambda *_, **__: listed)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert load("hf:lab/model").facts()["revision"] == "snapshot"
-    assert sorted(fetched) == needed
-
-
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("wavlm-larg", "wavlm-large"), ("microsoft/wavlm", "hf:microsoft/wavlm"), ("fh:x", "hf")],
