@@ -63,7 +63,7 @@ def claim_stores(cache: FeatureCache, demands: Sequence[Demand]) -> list[Store |
 
 
 def _why_unserved(cache: FeatureCache, need: Need, config: Config) -> str:
-    size = f"{cache.look_up(need, verify=False)[1] / 1e9:.2f} GB"
+    size = f"{max(0.01, cache.look_up(need, verify=False)[1] / 1e9):.2f} GB"
     if not cache.is_writable:
         return (
             f"The cache {config.cache_dir} lacks some {need.kind} features and cannot be written. "
