@@ -7,7 +7,6 @@ Needs `pip install silero-vad`. Prints the table of docs/vocals.md.
 """
 
 import sys
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -165,17 +164,15 @@ def main(manifest: Path) -> None:
     ]
     audio_seconds = sum(map(len, waves)) / audio.SAMPLE_RATE
     print(f"{len(songs)} songs, {audio_seconds / 60:.1f} minutes\n")
-    print("| detector | precision | recall | balanced accuracy | worst song | × real time |")
-    print("|---|---|---|---|---|---|")
+    print("| detector | precision | recall | balanced accuracy | worst song |")
+    print("|---|---|---|---|---|")
 
     def report(name: str, detect: Callable[[np.ndarray], Any], tuned: bool = False) -> None:
-        started = time.process_time()
         found = [detect(wave) for wave in waves]
-        speed = audio_seconds / max(time.process_time() - started, 1e-9)
         spans = leave_one_out(found, truths) if tuned else found
         counts = np.array([outcomes(*song) for song in zip(spans, truths, strict=True)])
         figures = (f"{rate:.3f}" for rate in (*rates(counts.sum(axis=0)), rates(counts)[2].min()))
-        print(f"| {name} | {' | '.join(figures)} | {float(f'{speed:.2g}'):,.0f} |")
+        print(f"| {name} | {' | '.join(figures)} |")
 
     silero = load_silero_vad()
     report("everything is vocal", lambda wave: [(0, len(wave) / audio.SAMPLE_RATE)])
