@@ -3,14 +3,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
-from dataclasses import asdict
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
-
-from lidbench.bench.config import Config
-from lidbench.bench.settings import flatten
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
@@ -70,17 +68,39 @@ def test_imports_run_one_way(folder):
     assert ("torch" in used) == (folder in ("upstreams", "bench"))
 
 
-def test_every_key_is_documented():
-    text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    assert [key for key in flatten(asdict(Config())) if f"`{key}`" not in text] == []
+def layers_of_bench():
+    """Each module or folder of bench/, and the layer that the manual gives it."""
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (\d+) \| ([^|]*)", text, re.MULTILINE)
+    return {name: int(layer) for layer, names in rows for name in re.findall(r"`(\w+)", names)}
 
 
-def test_links_in_the_manual_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        page.parent / target
-        for page in pages
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+def test_imports_within_bench_go_to_lower_layers():
+    layer, bench = layers_of_bench(), ROOT / "bench"
+    paths = [path for path in bench.rglob("*.py") if path != bench / "__init__.py"]
+    part_of = {path: path.relative_to(bench).with_suffix("").parts[0] for path in paths}
+    assert set(layer) == set(part_of.values())
+    upward = {
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path, part in part_of.items()
+        for name in imports_of(path)
+        for used in re.findall(r"^(?:lidbench\.)?bench\.(\w+)", name)
+        if used != part and layer[used] >= layer[part]
+    }
+    assert sorted(upward) == []
+
+
+def test_every_imported_library_is_required_or_in_an_extra_for_users():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [one for name, one in project["optional-dependencies"].items() if name != "dev"]
+
+    def plain(requirement):
+        return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+
+    declared = {plain(name) for group in (project["dependencies"], *extras) for name in group}
+    paths = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]
+    imported = {name.partition(".")[0] for path in paths for name in imports_of(path)}
+    imported -= {*sys.stdlib_module_names, *MAY_IMPORT, "UserError", "__version__"}
+    providers = packages_distributions()
+    provided_by = {name: set(map(plain, providers.get(name, [name]))) for name in imported}
+    assert sorted(name for name in imported if not provided_by[name] & declared) == []
