@@ -9,11 +9,11 @@ from .. import UserError, upstreams
 from ..leaderboard.record import Result, read_result
 from ..tasks.progress import say
 from ..upstreams.sources import pending_download
+from .arguments import gather
 from .errors import RunError
 from .heads import head_of
 from .resolution import resolve
 from .runs.trust import trust as mark_trusted
-from .settings import gather
 from .sweeps import local, slurm
 from .sweeps.closing import account, close
 from .sweeps.grid import Grid, expand_grid

@@ -42,6 +42,8 @@ def _check_training(config: Config) -> None:
         return
     if is_fitted or config.pca or config.units:
         raise MeaninglessError("What is fitted needs frozen states. Use tuning=frozen.")
+    if config.precision == "int8":
+        raise MeaninglessError("No gradient passes through int8. Use precision=auto to finetune.")
     if config.layers.isdigit():
         raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
     if config.feed in ("pooled", "frames"):

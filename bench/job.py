@@ -100,7 +100,10 @@ def _score_lyrics(cell: Cell, datas: dict[DataSpec, TaskData]) -> None:
 
 def _describe(upstream: Upstream) -> str:
     shape = f"{upstream.num_states} state(s) of width {upstream.width}"
-    error = "" if upstream.bf16_error is None else f" (bf16 error {upstream.bf16_error:.3f})"
+    error = ""
+    if upstream.precision_error is not None:
+        tried = "int8" if upstream.precision == "int8" else "bf16"
+        error = f" ({tried} error {upstream.precision_error:.3f})"
     alone = ", one clip at a time as it depends on batch mates" if upstream.one_at_a_time else ""
     return f"{upstream.name}: {shape}, {upstream.precision}{error} on {upstream.device}{alone}."
 

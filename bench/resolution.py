@@ -34,7 +34,7 @@ _CHOICES = {
     "augment": list(FOLDS),
     "fusion": ["append", "separate"],
     "backend": ["lr", "gaussian", "svm"],
-    "precision": ["auto", "fp32", "bf16"],
+    "precision": ["auto", "fp32", "bf16", "int8"],
     "feed": ["auto", "pooled", "frames", "live"],
     "launcher": ["local", "slurm"],
     "train.sampler": ["shuffle", "upsample", "sorted"],

@@ -15,6 +15,7 @@ from pathlib import Path
 import cloudpickle
 
 from .errors import is_explained, reason
+from .memory import keep_freed_memory
 
 RENDEZVOUS_VARIABLE = "LIDBENCH_RENDEZVOUS"
 NUM_RANKS_VARIABLE = "LIDBENCH_NUM_RANKS"  # Lightning deletes WORLD_SIZE when it has finished
@@ -97,6 +98,7 @@ def _serve() -> None:
     except (EOFError, pickle.UnpicklingError):  # the caller has died already
         sys.exit(1)
     threading.Thread(target=_exit_with_caller, args=[0], daemon=True).start()
+    keep_freed_memory()
     try:
         pickle.loads(pickled)()
     except Exception as error:

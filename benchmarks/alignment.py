@@ -19,9 +19,9 @@ import torch
 from lidbench.bench.alignment.acoustic import Clip
 from lidbench.bench.alignment.aligner import Aligner
 from lidbench.bench.alignment.api import DEFAULT_UPSTREAM
-from lidbench.bench.alignment.memory import watched_memory
 from lidbench.bench.alignment.scoring import score_alignment
 from lidbench.bench.config import Align
+from lidbench.bench.memory import watched_memory
 from lidbench.tasks import audio
 from lidbench.tasks.files import home, read_text
 from lidbench.tasks.index import index_audio

@@ -31,6 +31,7 @@ class UpstreamFacts(TypedDict):
     precision: str
     """What `precision=auto` resolved to."""
     bf16_error: float | None
+    int8_error: NotRequired[float]
     variant: NotRequired[int]
     """Counts changes in a plugin's output that its fingerprint did not show."""
     candidates: NotRequired[str | None]

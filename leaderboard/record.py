@@ -22,9 +22,7 @@ from .facts import (
     TrainingFacts,
     UpstreamFacts,
 )
-from .layout import (  # noqa: F401
-    ATTRIBUTION_FILE,
-    MEMBERS_FOLDER,
+from .layout import (
     RESULT_FILE,
     scores_path,
     summary_paths,

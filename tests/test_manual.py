@@ -24,9 +24,10 @@ from tiny_models import save_recogniser, save_tiny
 
 from lidbench import tasks
 from lidbench.bench import api, run, sweep
+from lidbench.bench.arguments import gather, packaged_configs
 from lidbench.bench.cli import app, main
 from lidbench.bench.config import Config
-from lidbench.bench.settings import flatten, gather, packaged_configs
+from lidbench.bench.settings import flatten
 from lidbench.bench.sweeps import local
 from lidbench.bench.sweeps.grid import expand_grid
 from lidbench.tasks.manifest import read_manifest

@@ -20,7 +20,7 @@ from .fast.wav2vec2 import PackedWav2Vec2
 from .fast.whisper import PackedWhisper
 
 # LayerDrop shortens the list of states and time masking fails on short clips.
-_TRAINING_OVERRIDES = {
+TRAINING_OVERRIDES = {
     "layerdrop": 0.0,
     "encoder_layerdrop": 0.0,
     "apply_spec_augment": False,
@@ -45,7 +45,7 @@ def build_encoder(
             config = transformers.AutoConfig.from_pretrained(
                 folder, trust_remote_code=False, attn_implementation=None
             )
-            config.update({k: v for k, v in _TRAINING_OVERRIDES.items() if hasattr(config, k)})
+            config.update({k: v for k, v in TRAINING_OVERRIDES.items() if hasattr(config, k)})
             extractor = transformers.AutoFeatureExtractor.from_pretrained(
                 folder, trust_remote_code=False
             )

@@ -17,14 +17,17 @@ from .contract import (
     relative_errors,
 )
 from .fast.encoder import PackedEncoder
-from .fast.products import Products, has_bf16
+from .fast.int8 import has_int8
+from .fast.lanes import in_lanes, num_lanes
+from .fast.onednn import has_bf16
+from .fast.products import Products
 from .joined import Joined
 from .seeding import seeded
 from .sources import Located
 
-PRECISIONS = ("auto", "fp32", "bf16")
+PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # Enough frames for efficient products; on a CPU, few enough that activations stay in cache.
-_CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 20, 320
+_LANE_BATCH_SECONDS, _GPU_BATCH_SECONDS = 20, 320
 # For modules that state no `min_samples`: enough for the usual windows and frame stacking.
 _DEFAULT_MIN_SAMPLES = 1600
 BATCH_MATE_TOLERANCE = 1e-4
@@ -64,18 +67,34 @@ class Upstream(nn.Module):
 
     @property
     def batch_samples(self) -> int:
-        """How much audio goes through the module at once."""
-        return SAMPLE_RATE * (
-            _CPU_BATCH_SECONDS if self.device.type == "cpu" else _GPU_BATCH_SECONDS
-        )
+        """How much audio keeps the device busy."""
+        return self._lane_samples * (num_lanes() if self.device.type == "cpu" else 1)
+
+    @property
+    def _lane_samples(self) -> int:
+        is_cpu = self.device.type == "cpu"
+        return SAMPLE_RATE * (_LANE_BATCH_SECONDS if is_cpu else _GPU_BATCH_SECONDS)
 
     def forward(self, waves: Sequence[Tensor], states: Sequence[int] | None = None) -> list[Tensor]:
         """One fp32 `(states, frames, width)` tensor per clip, for all states or those named."""
         waves = [self._prepare(wave) for wave in waves]
-        padded_samples = getattr(self.module, "padded_samples", 0)
-        sizes = [max(len(wave), padded_samples) for wave in waves]
-        batches = batches_within(sizes, 0 if self.one_at_a_time else self.batch_samples)
-        return [clip for batch in batches for clip in self._encode(waves[batch], states)]
+        sizes = [max(len(wave), getattr(self.module, "padded_samples", 0)) for wave in waves]
+
+        def encode(positions: Sequence[int]) -> list[Tensor]:
+            own = [waves[position] for position in positions]
+            budget = 0 if self.one_at_a_time else self._lane_samples
+            batches = batches_within([sizes[position] for position in positions], budget)
+            return [clip for batch in batches for clip in self._encode(own[batch], states)]
+
+        if not isinstance(self.module, PackedEncoder):
+            return encode(range(len(waves)))
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*waves, *self.parameters())):
+            # All activations are kept anyway, and each further pass would convert every weight.
+            return self._encode(waves, states)
+        with torch.no_grad():
+            # In train mode, lanes would draw their dropout in no fixed order.
+            is_shared = self.device.type == "cpu" and not self.training
+            return in_lanes(encode, sizes) if is_shared else encode(range(len(waves)))
 
     def facts(self) -> dict[str, Any]:
         """What a result records about its upstream."""
@@ -93,8 +112,8 @@ class Upstream(nn.Module):
             "width": self.width,
             "frames_per_second": self.frames_per_second,
             "precision": self.precision,
-            "bf16_error": self.bf16_error,
-        }
+            "bf16_error": None,
+        } | {"int8_error" if self.precision == "int8" else "bf16_error": self.precision_error}
 
     def _prepare(self, wave: Tensor) -> Tensor:
         wave = torch.as_tensor(wave)
@@ -126,8 +145,10 @@ class Upstream(nn.Module):
     def _use(self, precision: str, keep_weights: bool = True) -> None:
         self.precision = precision
         if isinstance(self.module, PackedEncoder):
-            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-            self.module.products = Products(dtype, keep_weights)
+            is_int8 = precision == "int8"
+            is_bf16 = precision == "bf16" or (is_int8 and has_bf16(self.device))
+            dtype = torch.bfloat16 if is_bf16 else torch.float32
+            self.module.products = Products(dtype, keep_weights, is_int8)
 
     def _measure(self, precision: str) -> None:
         wave = probe_wave()
@@ -147,25 +168,35 @@ class Upstream(nn.Module):
         if not isinstance(self.module, PackedEncoder):
             self.one_at_a_time = self._depends_on_batch(wave, reference)
 
-        self.bf16_error: float | None = None
+        self.precision_error: float | None = None
+        """How far the fixed clip's states were from fp32 in the precision that was tried."""
+        tried = precision if precision != "auto" else "bf16" if has_bf16(self.device) else "fp32"
         # Without weights there are no products worth speeding up.
-        tries_bf16 = precision == "bf16" or (precision == "auto" and has_bf16(self.device))
-        if tries_bf16 and self.num_parameters:
-            self._use("bf16")
-            self.bf16_error = self._error_on(wave, reference)
-            if self.bf16_error is None and precision == "bf16":
-                raise UserError(f"{self.name} does not work in bf16. Use precision=fp32.")
-            if self.bf16_error is not None and (
-                precision == "bf16" or self.bf16_error <= BF16_ERROR_LIMIT
-            ):
+        if tried != "fp32" and self.num_parameters:
+            if tried == "int8":
+                self._check_int8()
+            self._use(tried)
+            error = self.precision_error = self._error_on(wave, reference)
+            if error is None and precision != "auto":
+                raise UserError(f"{self.name} does not work in {tried}. Use precision=fp32.")
+            if error is not None and (precision != "auto" or error <= BF16_ERROR_LIMIT):
                 return
         self._use("fp32")
 
+    def _check_int8(self) -> None:
+        if not has_int8(self.device):
+            raise UserError("precision=int8 needs an x86 CPU with VNNI. Use precision=auto.")
+        if not isinstance(self.module, PackedEncoder):
+            raise UserError(
+                f"{self.name} runs its own forward, which has no int8 form. Use precision=auto."
+            )
+
     def _follow(self, parts: list["Upstream"]) -> None:
         """One precision for all parts, since that is what a result and a cache key record."""
-        errors = [part.bf16_error for part in parts if part.bf16_error is not None]
-        self.bf16_error = max(errors, default=None)
-        self.precision = "bf16" if {part.precision for part in parts} == {"bf16"} else "fp32"
+        errors = [part.precision_error for part in parts if part.precision_error is not None]
+        self.precision_error = max(errors, default=None)
+        precisions = {part.precision for part in parts}
+        self.precision = precisions.pop() if len(precisions) == 1 else "fp32"
         for part in parts:
             if part.precision != self.precision:
                 part._use(self.precision)
@@ -185,6 +216,10 @@ class Upstream(nn.Module):
         except (RuntimeError, TypeError):  # the module uses an operation that bf16 lacks
             return None
         return float(error) if error.isfinite() else None
+
+
+def runs_on(precision: str, device: torch.device) -> bool:
+    return {"bf16": has_bf16(device), "int8": has_int8(device)}.get(precision, True)
 
 
 def min_samples(module: nn.Module) -> int:

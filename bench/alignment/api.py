@@ -13,9 +13,10 @@ from ...tasks.audio import inspect, is_silent
 from ...tasks.files import atomic
 from ...tasks.lyrics.text import read_lyrics
 from ...tasks.progress import say
+from ..arguments import gather
 from ..config import Align
 from ..resolution import check_recogniser, spelled
-from ..settings import gather, only
+from ..settings import only
 from ..training.ranks import choose_device
 from . import formats
 from .acoustic import Clip

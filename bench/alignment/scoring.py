@@ -15,12 +15,12 @@ from ...tasks.lyrics.songs import read_onsets
 from ...tasks.lyrics.text import read_lyrics
 from ...tasks.progress import say
 from ...tasks.protocol import TaskData
+from ..memory import watched_memory
 from ..runs.cell import Cell
 from ..runs.results import hardware, versions, write_config_and_weights
 from ..training.ranks import choose_device
 from .acoustic import Checkpoint, Clip
 from .aligner import Aligner
-from .memory import watched_memory
 
 
 def score_songs(cell: Cell, data: TaskData) -> None:

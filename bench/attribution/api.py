@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ... import UserError
-from ...leaderboard.record import ATTRIBUTION_FILE, MEMBERS_FOLDER, Attribution, read_result
+from ...leaderboard.layout import ATTRIBUTION_FILE, MEMBERS_FOLDER
+from ...leaderboard.record import Attribution, read_result
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.augmentation import AugmentationSpec
 from ...tasks.files import write_json

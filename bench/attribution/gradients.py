@@ -39,9 +39,14 @@ def exact(system: System) -> Iterator[None]:
     precision, trained = system.head_precision, [p for p in system.parameters() if p.requires_grad]
     system.head_precision = "fp32"
     system.requires_grad_(False)
+    # cuDNN refuses a recurrent backward pass in eval mode, and train mode would add dropout.
+    had_cudnn = torch.backends.cudnn.enabled
+    if any(isinstance(part, torch.nn.RNNBase) for part in system.modules()):
+        torch.backends.cudnn.enabled = False
     try:
         yield
     finally:
+        torch.backends.cudnn.enabled = had_cudnn
         system.head_precision = precision
         for parameter in trained:
             parameter.requires_grad_(True)
@@ -78,12 +83,9 @@ def _integrate(
     num_gates: int,
 ) -> Integral | None:
     def target(gates: Tensor) -> Tensor:
-        # cuDNN refuses a recurrent backward pass in eval mode, and train mode would add dropout.
-        is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in system.modules())
-        with torch.backends.cudnn.flags(enabled=not is_recurrent, allow_tf32=False):
-            if isinstance(labels, list):
-                return -losses(system.emit(mix(gates), lengths), labels)
-            logits = system.classify(mix(gates), lengths)
+        if isinstance(labels, list):
+            return -losses(system.emit(mix(gates), lengths), labels)
+        logits = system.classify(mix(gates), lengths)
         return logits.gather(1, labels[:, None])[:, 0] - logits.mean(dim=1)
 
     ones = torch.ones(len(lengths), num_gates, device=system.mix.device)

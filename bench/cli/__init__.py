@@ -10,6 +10,7 @@ import typer
 
 from ... import UserError, __version__
 from ..errors import is_explained, reason
+from ..memory import keep_freed_memory
 from . import cache, data, experiments, lyrics, results, upstream
 from .interrupt import interruptible
 
@@ -35,11 +36,13 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand != "speed":  # which times libraries as their users get them
+        keep_freed_memory()
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -47,7 +47,8 @@ def prune(keys: Keys = None, as_json: Json = False) -> None:
 
 
 def _settings(keys: list[str] | None, known: list[str]) -> dict[str, Any]:
-    from ..settings import gather, only
+    from ..arguments import gather
+    from ..settings import only
 
     return only(gather(keys or [], {}), known)
 

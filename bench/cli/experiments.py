@@ -69,7 +69,7 @@ def status(folder: Annotated[Path, typer.Argument()] = Path("runs"), as_json: Js
 
 @app.command()
 def speed(settings: Settings = None, as_json: Json = False) -> None:
-    """Time lidbench beside transformers and s3prl. Keys: upstream, data, device, jobs."""
+    """Time lidbench beside others. Keys: jobs, upstream, data, device, precision, train.epochs."""
     from ..speed import measure
 
     def show(document: dict[str, Any]) -> None:
@@ -78,9 +78,12 @@ def speed(settings: Settings = None, as_json: Json = False) -> None:
             (
                 [
                     row["job"],
-                    row["beside"],
-                    *(f"{row[k]:,.1f} {row['unit']}" for k in ("lidbench", "other")),
-                    f"{row['ratio']:.2f}x",
+                    row["beside"] or "",
+                    *(
+                        f"{row[k]:,.2f} {row['unit']}" if row[k] else ""
+                        for k in ("lidbench", "other")
+                    ),
+                    f"{row['ratio']:.2f}x" if row["ratio"] else "",
                 ]
                 for row in document["rows"]
             ),

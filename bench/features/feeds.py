@@ -53,7 +53,7 @@ class LiveFeed(Feed):
             else:
                 ids = self.windows.clip_ids(rows).to_list()
                 clips = encode(self.upstream, waves, self.indices, ids)
-            yield States(torch.cat(clips, dim=1), [clip.shape[1] for clip in clips], self.indices)
+            yield States.of(clips, self.indices)
 
 
 class FramesFeed(Feed):

@@ -20,6 +20,10 @@ class States:
         self.lengths = lengths
         self._raw, self._normed, self._indices = raw.float(), normed, list(indices)
 
+    @classmethod
+    def of(cls, clips: Sequence[Tensor], indices: Sequence[int]) -> "States":
+        return cls(torch.cat(list(clips), dim=1), [clip.shape[1] for clip in clips], indices)
+
     def select(self, indices: Sequence[int], norm: bool) -> Tensor:
         if norm and self._normed is None:
             self._normed = normalise(self._raw)
@@ -44,7 +48,7 @@ def pool(states: Tensor) -> Tensor:
 
 def storage_dtype(upstream: Upstream) -> torch.dtype:
     """bf16 states carry no more than bf16 holds; unlike fp16 it cannot overflow."""
-    return torch.bfloat16 if upstream.precision == "bf16" else torch.float32
+    return torch.float32 if upstream.precision == "fp32" else torch.bfloat16
 
 
 @torch.no_grad()

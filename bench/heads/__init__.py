@@ -11,6 +11,7 @@ that takes `streams` is told which columns of its frames come from which upstrea
 """
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -68,7 +69,7 @@ HEADS = {
 def head_of(config: Config) -> HeadKind:
     """The config's head, with its options checked."""
     if config.scores_lyrics:
-        from ..alignment.identity import models_fingerprint
+        from .lyrics import models_fingerprint
 
         return HeadKind("recogniser", "", is_fitted=True, fingerprint=models_fingerprint(config))
     kind = HEADS.get(config.head) or _plugin(config.head)
@@ -133,7 +134,8 @@ def _arguments(head_class: Any, options: dict[str, str]) -> dict[str, Any]:
 def _number_or_text(text: str) -> int | float | str:
     for parse in (int, float):
         with suppress(ValueError):
-            return parse(text)
+            if math.isfinite(number := parse(text)):  # `nan` is a language
+                return number
     return text
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...upstreams.fast import onednn
 from .batch_norm import BatchNorm
-from .frame_linear import frame_linear
 from .tdnn import Packing, TdnnLayer, floored_std, full_precision, join_runs, pack, pool
 
 DILATIONS = (2, 3, 4)
@@ -93,10 +93,10 @@ class AttentivePooling(nn.Module):
         channels = frames.shape[1]
         frame_weight, clip_weight = self.linear.weight.split([channels, 2 * channels], dim=1)
         context = functional.linear(_statistics(frames, packing), clip_weight, self.linear.bias)
-        runs = packing.runs(frame_linear(frames, frame_weight))
+        runs = packing.runs(onednn.linear(frames, frame_weight))
         hidden = [run + bias for run, bias in zip(runs, packing.per_run(context), strict=True)]
         attention = self.norm(join_runs(hidden).relu()).tanh()
-        scores = frame_linear(attention, self.score.weight, self.score.bias)
+        scores = onednn.linear(attention, self.score.weight, self.score.bias)
         return _statistics(frames, packing, scores)
 
 

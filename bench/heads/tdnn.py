@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...upstreams.fast import onednn
 from .batch_norm import BatchNorm
-from .frame_linear import frame_linear
 
 VARIANCE_FLOOR = 1e-12
 # On a CPU, pooling works on about this many values at once, so that its passes stay in cache.
@@ -106,7 +106,7 @@ class TdnnLayer(nn.Module):
 
     def forward(self, frames: Tensor, packing: Packing) -> Tensor:
         windows = packing.windows(frames, self.kernel, self.dilation)
-        frames = frame_linear(windows, self.linear.weight, self.linear.bias)
+        frames = onednn.linear(windows, self.linear.weight, self.linear.bias)
         return self.norm(functional.leaky_relu_(frames, self.leak) if self.leak else frames.relu_())
 
 

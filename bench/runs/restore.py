@@ -7,8 +7,7 @@ from typing import NamedTuple
 from ... import UserError, upstreams
 from ...leaderboard.record import Result, num_outputs, scored_lyrics
 from ...leaderboard.runs import read_checked_result
-from ...upstreams.fast.products import has_bf16
-from ...upstreams.upstream import Upstream
+from ...upstreams.upstream import Upstream, runs_on
 from ..config import Config
 from ..heads import head_of
 from ..resolution import resolve, stored_settings
@@ -55,7 +54,8 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> Restored:
                 f"weights or code have changed. Name the original with {key}=, or train again."
             )
     device = choose_device(config.device)
-    upstream = Upstream(located, facts["precision"] if has_bf16(device) else "fp32", str(device))
+    precision = facts["precision"] if runs_on(facts["precision"], device) else "fp32"
+    upstream = Upstream(located, precision, str(device))
     learner = Learner(config, head, upstream, num_outputs(result["data"]))
     learner.load_run(run_dir)
     if result["training"]["head_precision"] == "fp32":

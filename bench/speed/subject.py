@@ -1,74 +1,109 @@
-"""What is being timed, and how."""
+"""What is being timed: an upstream that the alternatives can load too, and a corpus."""
 
+import json
 import time
-from collections.abc import Callable, Mapping
-from statistics import median
-from typing import TypedDict
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from ... import UserError, upstreams
+from ...tasks.progress import say
 from ...tasks.protocol import prepare
-from ...upstreams.fast.wav2vec2 import PackedWav2Vec2
+from ...upstreams.checkpoint import quiet
+from ...upstreams.fast.encoder import PackedEncoder
+from ...upstreams.fast.whisper import PackedWhisper
 from ...upstreams.sources.hub import on_disk
+from ...upstreams.sources.located import UnavailableError
 from ..config import Config
+from ..resolution import resolve
+from ..settings import Settings
 from ..training.ranks import choose_device
+from .stand_ins import ARCHITECTURES, save_stand_in
+from .timing import lidbench
 
 
-class Row(TypedDict):
-    job: str
-    beside: str
-    lidbench: float
-    other: float
-    unit: str
-    ratio: float
-    """How many times faster lidbench is."""
-    method: str
+class ColdRun(NamedTuple):
+    config: Config
+    arguments: list[str]
+    folder: Path
+    seconds: float
 
 
 class Subject:
-    """An upstream that transformers and s3prl can load too, and a corpus."""
-
-    def __init__(self, config: Config) -> None:
-        self.config, self.device = config, choose_device(config.device)
-        self.data = prepare(config.data_spec, config.cache_dir)
-        self.upstream = upstreams.load(config.upstream, config.precision, str(self.device))
-        card = self.upstream.located.card
-        is_comparable = card.source.startswith("hf:") and isinstance(
-            self.upstream.module, PackedWav2Vec2
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self.config, self.scratch = resolve(settings), scratch
+        self.device = choose_device(self.config.device)
+        self.data = prepare(self.config.data_spec, self.config.cache_dir)
+        card = upstreams.resolve(self.config.upstream)
+        self.name = card.name
+        try:
+            upstreams.locate(card)
+        except UnavailableError:
+            if card.name not in ARCHITECTURES:
+                raise
+            say(f"{card.name} cannot be fetched, so its architecture is timed on random weights.")
+            save_stand_in(card.name, scratch / card.name)
+            settings = settings | {"upstream": f"hf:{scratch / card.name}"}
+            self.config, self.name = resolve(settings), f"{card.name} with random weights"
+        self.settings = settings
+        self.upstream = upstreams.load(
+            self.config.upstream, self.config.precision, str(self.device)
         )
+        card, module = self.upstream.located.card, self.upstream.module
+        is_comparable = card.source.startswith("hf:") and isinstance(module, PackedEncoder)
         if card.has_one_state or not (
             is_comparable and (found := on_disk(card, card.source.removeprefix("hf:")))
         ):
             raise UserError(
-                f"{card.name} is no wav2vec2, HuBERT or WavLM checkpoint. Time one of those."
+                f"{card.name} is no wav2vec2, HuBERT, WavLM or Whisper checkpoint. Name one."
             )
-        self.checkpoint = found[0]
+        self.checkpoint, self.is_whisper = found[0], isinstance(module, PackedWhisper)
+        self._runs: dict[str, ColdRun] = {}
+
+    def in_transformers(self) -> tuple[Any, Any]:
+        """The encoder and its feature extractor, as transformers gives them."""
+        options: dict[str, Any] = {"trust_remote_code": False}
+        with quiet():
+            model: Any = transformers.AutoModel.from_pretrained(
+                self.checkpoint,
+                dtype=torch.float32,
+                attn_implementation=None,
+                use_kernels=False,
+                **options,
+            )
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(
+                self.checkpoint, **options
+            )
+        return (model.encoder if self.is_whisper else model).to(self.device).eval(), extractor
+
+    def waves(self, rows: np.ndarray) -> list[Tensor]:
+        return [torch.from_numpy(wave) for wave in self.data.windows.read(rows)]
 
     def sorted_batches(self, num_batches: int, size: int) -> list[list[Tensor]]:
         """Some of train's length-sorted batches, evenly spread from the shortest to the longest."""
-        windows, rows = self.data.windows, self.data.rows("train")
-        rows = rows[np.argsort(windows.num_samples[rows], kind="stable")]
+        rows = self.data.rows("train")
+        rows = rows[np.argsort(self.data.windows.num_samples[rows], kind="stable")]
         middles = (np.arange(num_batches) + 0.5) * len(rows) / num_batches
         firsts = np.unique(np.maximum(0, middles - size / 2).astype(int))
-        return [
-            [
-                torch.from_numpy(wave).to(self.device)
-                for wave in windows.read(rows[first : first + size])
-            ]
-            for first in firsts
-        ]
+        return [self.waves(rows[first : first + size]) for first in firsts]
 
-    def race(self, contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-        """Median seconds. Contenders take turns, so a drifting machine treats them alike."""
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(rounds):
-            for name, contender in contenders.items():
-                started = time.perf_counter()
-                contender()
-                if self.device.type == "cuda":
-                    torch.cuda.synchronize(self.device)
-                seconds[name].append(time.perf_counter() - started)
-        return {name: median(times) for name, times in seconds.items()}
+    def cold_run(self, head: str) -> ColdRun:
+        """The whole `lidbench run` command from an empty cache, which later jobs start from."""
+        if head not in self._runs:
+            folder = str(self.scratch / head)
+            settings = self.settings | {"head": head, "out": folder, "cache.dir": folder}
+            if head == "ctc":
+                # An official epoch is 10,000 batches. This one is about one pass over train.
+                batches = 4 * max(1, round(len(self.data.rows("train")) / 32))
+                settings |= {"task": "ml-superb-lid-10min", "train.batches_per_epoch": str(batches)}
+            arguments = ["run", *(f"{key}={value}" for key, value in settings.items())]
+            say(f"Timing a cold run with the {head} head.")
+            started = time.perf_counter()
+            run_dir = Path(json.loads(lidbench(*arguments, "--json"))["run_dir"])
+            seconds = time.perf_counter() - started
+            self._runs[head] = ColdRun(resolve(settings), arguments, run_dir, seconds)
+        return self._runs[head]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ... import UserError
 from ...upstreams.contract import Stream
-from ...upstreams.fast.products import has_bf16
+from ...upstreams.fast.onednn import has_bf16
 from ...upstreams.upstream import Upstream
 from ..config import Config
 from ..features.states import States

@@ -7,10 +7,10 @@ import torch
 from helpers import log_probabilities, spy, tone, write_audio
 
 from lidbench.bench import attribute, predict, run, sweep
+from lidbench.bench.arguments import gather
 from lidbench.bench.heads.masking import spec_augment
 from lidbench.bench.resolution import resolve
 from lidbench.bench.runs.cell import experiment
-from lidbench.bench.settings import gather
 from lidbench.bench.training import system
 from lidbench.leaderboard.rows import to_rows
 from lidbench.leaderboard.runs import load_runs

@@ -107,12 +107,12 @@ def test_prepare_then_check(lidbench, tmp_path):
     assert "carved from train" in lidbench("data", "check", prepared["manifest"])
 
 
-def test_speed_reports_both_sides(lidbench, toy, tmp_path):
-    from tiny_models import save_tiny
+def test_speed_shows_rows_with_and_without_another_side(lidbench, monkeypatch):
+    from lidbench.bench import speed
+    from lidbench.bench.speed.timing import row
 
-    rows = lidbench("speed", f"data={toy}", f"upstream={save_tiny(tmp_path / 'm')}", "--json")[
-        "rows"
-    ]
-    assert rows[0]["ratio"] == pytest.approx(rows[0]["lidbench"] / rows[0]["other"])
-    assert rows[-1]["ratio"] == pytest.approx(rows[-1]["other"] / rows[-1]["lidbench"])
-    assert "scaled" in rows[-1]["method"]
+    compared = row("run", 2.0, "other", 5.0, "s", "How.")
+    rows = [compared, compared | {"job": "alone", "beside": None, "other": None, "ratio": None}]
+    document = {"upstream": "u", "precision": "fp32", "hardware": "h", "rows": rows}
+    monkeypatch.setattr(speed, "measure", lambda: document)
+    assert re.search(r"run +other +2.00 s +5.00 s +2.50x\s+alone +2.00 s\s+How.", lidbench("speed"))

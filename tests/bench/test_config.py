@@ -1,8 +1,8 @@
 import pytest
 
 from lidbench import UserError
+from lidbench.bench.arguments import gather, packaged_configs
 from lidbench.bench.resolution import resolve
-from lidbench.bench.settings import gather, packaged_configs
 from lidbench.bench.sweeps.grid import expand_grid
 
 BASE = {"data": "corpus.csv", "upstream": "wavlm-large"}

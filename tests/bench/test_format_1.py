@@ -15,9 +15,10 @@ from helpers import DEMO
 
 from lidbench import UserError
 from lidbench.bench import run
+from lidbench.bench.arguments import gather
 from lidbench.bench.prediction import predict
 from lidbench.bench.resolution import resolve
-from lidbench.bench.settings import LOCAL_KEYS, gather
+from lidbench.bench.settings import LOCAL_KEYS
 from lidbench.leaderboard import record, rows
 from lidbench.leaderboard.compare import compare
 from lidbench.leaderboard.site import build_site

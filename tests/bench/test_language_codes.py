@@ -8,8 +8,8 @@ from helpers import toy_rows
 
 from lidbench import upstreams
 from lidbench.bench import predict, sweep
+from lidbench.bench.arguments import gather
 from lidbench.bench.resolution import resolve
-from lidbench.bench.settings import gather
 from lidbench.tasks.manifest import read_manifest
 
 TYPED = {"deu": "no", "eng": "nan", "fra": "na"}

@@ -18,12 +18,12 @@ from typer.testing import CliRunner
 
 from lidbench import UserError
 from lidbench.bench import attribute, fuse, predict, run, sweep
+from lidbench.bench.arguments import gather
 from lidbench.bench.attribution import gradients
 from lidbench.bench.cli import app
 from lidbench.bench.ctc.recogniser import open_recogniser
 from lidbench.bench.resolution import resolve
 from lidbench.bench.runs.recipe import departures
-from lidbench.bench.settings import gather
 from lidbench.bench.sweeps.grid import expand_grid
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner

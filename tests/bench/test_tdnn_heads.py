@@ -16,8 +16,8 @@ from torch.testing import assert_close
 
 from lidbench.bench.heads import tdnn
 from lidbench.bench.heads.ecapa import Ecapa
-from lidbench.bench.heads.frame_linear import frame_linear
 from lidbench.bench.heads.xvector import XVector
+from lidbench.upstreams.fast import onednn
 
 WIDTH, CLASSES = 12, 3
 SMALL = {
@@ -187,7 +187,7 @@ def test_frame_products_match_torch(shape):
     sizes = [(rows, inputs), (outputs, inputs), (outputs,)]
     operands = [torch.randn(size, requires_grad=True) for size in sizes]
     direction = torch.randn(rows, outputs)
-    results = [product(*operands) for product in (frame_linear, nn.functional.linear)]
+    results = [product(*operands) for product in (onednn.linear, nn.functional.linear)]
     ours, theirs = ([out, *torch.autograd.grad(out, operands, direction)] for out in results)
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 

@@ -12,11 +12,11 @@ import yaml
 from helpers import spy, write_rows
 
 from lidbench import UserError
+from lidbench.bench.arguments import gather
 from lidbench.bench.cli import main
 from lidbench.bench.prediction import predict
 from lidbench.bench.resolution import resolve
 from lidbench.bench.runs.trust import check_trusted, trust
-from lidbench.bench.settings import gather
 from lidbench.bench.sweeps.grid import expand_grid
 from lidbench.upstreams import load, registry
 

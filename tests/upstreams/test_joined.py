@@ -54,16 +54,16 @@ def test_a_part_runs_once_and_no_deeper_than_needed(tiny):
 def test_precision_follows_the_parts(tiny, monkeypatch):
     (wave,) = demo_waves(1)
     joined, alone = load(f"{tiny}+mfcc", "bf16"), load(tiny, "bf16")
-    assert (joined.precision, joined.bf16_error) == ("bf16", alone.bf16_error)
+    assert (joined.precision, joined.precision_error) == ("bf16", alone.precision_error)
     assert torch.equal(joined([wave])[0][..., 32:], load("mfcc")([wave])[0])
     assert load("fbank+mfcc", "bf16").precision == "fp32"
 
     other = save_tiny(Path("other"), seed=1)
-    errors = [alone.bf16_error, load(other, "bf16").bf16_error]
+    errors = [alone.precision_error, load(other, "bf16").precision_error]
     monkeypatch.setattr("lidbench.upstreams.upstream.has_bf16", lambda device: True)
     monkeypatch.setattr("lidbench.upstreams.upstream.BF16_ERROR_LIMIT", sum(errors) / 2)
     mixed = load(f"{tiny}+{other}")
-    assert (mixed.precision, mixed.bf16_error) == ("fp32", max(errors))
+    assert (mixed.precision, mixed.precision_error) == ("fp32", max(errors))
     assert_close(mixed([wave]), load(f"{tiny}+{other}", "fp32")([wave]))
 
 

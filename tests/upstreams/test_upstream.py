@@ -110,7 +110,7 @@ def test_auto_falls_back_to_fp32_when_bf16_is_too_far_off(monkeypatch):
     monkeypatch.setattr(upstream_module, "has_bf16", lambda device: True)
     register("fragile", Cancelling, options={"offset": 100.0})
     assert load("fragile").precision == "fp32"
-    assert load("fragile").bf16_error > 0.06
+    assert load("fragile").precision_error > 0.06
     assert load("fragile", "bf16").precision == "bf16"
 
 

@@ -1,22 +1,16 @@
 """Transformer blocks on packed frames, shared by every family on the fast path."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from .attention import RelativeBias, attend
+from .dropout import dropout
 from .products import Products
-
-# An attention bias takes heads x queries x frames of memory, so long clips go in slices.
-_BIASED_QUERY_FRAMES = 512
-
-AttentionBias = Callable[[slice, int, slice], Tensor]
-"""Given the packed rows of equally long clips, that length and some of their query frames,
-the `(clips, heads, queries, frames)` term to add to the attention logits."""
 
 
 class Block(NamedTuple):
@@ -66,24 +60,31 @@ class PackedEncoder(nn.Module):
     def roles(self, layer: Any) -> Block:
         raise NotImplementedError
 
-    def attention_bias(self, block: Block, frames: Tensor, longest: int) -> AttentionBias | None:
+    def attention_bias(self, block: Block, frames: Tensor, longest: int) -> RelativeBias | None:
         return None
 
     def forward(self, waves: list[Tensor], states: Sequence[int] | None = None) -> list[Tensor]:
-        layers = self.stack.layers
-        states = range(len(layers) + 1) if states is None else states
+        states = range(len(self.stack.layers) + 1) if states is None else states
         frames, lengths = self.embed(waves)
-        computed = {0: self._dropout(frames, self._dropouts.hidden)}
-        frames = computed[0]
-        for depth, layer in enumerate(layers[: max(states)], 1):
+        computed = enumerate(islice(self._states(frames, lengths), max(states) + 1))
+        if torch.is_grad_enabled():
+            wanted = {depth: state for depth, state in computed if depth in states}
+            return list(torch.stack([wanted[depth] for depth in states]).split(lengths, dim=1))
+        stacked = frames.new_empty(len(states), *frames.shape)
+        for depth, state in computed:
+            for position in (position for position, own in enumerate(states) if own == depth):
+                stacked[position] = state
+        return list(stacked.split(lengths, dim=1))
+
+    def _states(self, frames: Any, lengths: list[int]) -> Iterator[Tensor]:
+        frames = self._dropout(frames, self._dropouts.hidden)
+        for layer in self.stack.layers:
+            yield frames
             if self.checkpointing and torch.is_grad_enabled():
-                frames: Any = checkpoint(self._block, layer, frames, lengths, use_reentrant=False)
+                frames = checkpoint(self._block, layer, frames, lengths, use_reentrant=False)
             else:
                 frames = self._block(layer, frames, lengths)
-            if depth in states:
-                is_output = self.pre_norm and depth == len(layers)
-                computed[depth] = self.stack.layer_norm(frames) if is_output else frames
-        return list(torch.stack([computed[state] for state in states]).split(lengths, dim=1))
+        yield self.stack.layer_norm(frames) if self.pre_norm else frames
 
     def _block(self, layer: nn.Module, frames: Tensor, lengths: list[int]) -> Tensor:
         block = self.roles(layer)
@@ -103,33 +104,18 @@ class PackedEncoder(nn.Module):
         attention = block.attention
         joined = self.products.linear(frames, attention.q_proj, attention.k_proj, attention.v_proj)
         bias = self.attention_bias(block, frames, max(lengths))
-        runs = [(length, len(list(run))) for length, run in groupby(lengths)]
-        outputs, start = [], 0
-        pieces = joined.split([length * count for length, count in runs])
-        for (length, count), piece in zip(runs, pieces, strict=True):
-            heads = piece.view(count, length, 3, attention.num_heads, -1).permute(2, 0, 3, 1, 4)
-            outputs.append(self._attend(heads, bias, slice(start, start + len(piece))))
-            start += len(piece)
+        runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+        sizes = [count * length for count, length in runs]
+        biases = [bias] * len(runs)
+        if bias:
+            biases = [bias._replace(gates=gates) for gates in bias.gates.split(sizes, dim=1)]
+        rate = self._dropouts.attention if self.training else 0.0
+        outputs = []
+        for run, piece, own_bias in zip(runs, joined.split(sizes), biases, strict=True):
+            heads = piece.view(*run, 3, attention.num_heads, -1).permute(2, 0, 3, 1, 4)
+            outputs.append(attend(heads, own_bias, rate).reshape(len(piece), -1))
         mixed = self.products.linear(torch.cat(outputs), attention.out_proj)
         return self._dropout(mixed, self._dropouts.hidden)
 
-    def _attend(self, heads: Tensor, bias: AttentionBias | None, rows: slice) -> Tensor:
-        """Attention within equally long clips; `heads` is `(3, clips, heads, frames, width)`."""
-        queries, keys, values = heads.unbind()
-        length = queries.shape[2]
-        step = length if bias is None else _BIASED_QUERY_FRAMES
-        parts = [
-            functional.scaled_dot_product_attention(
-                queries[:, :, part],
-                keys,
-                values,
-                attn_mask=bias(rows, length, part) if bias else None,
-                dropout_p=self._dropouts.attention if self.training else 0.0,
-            ).transpose(1, 2)
-            for part in (slice(first, first + step) for first in range(0, length, step))
-        ]
-        attended = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-        return attended.reshape(rows.stop - rows.start, -1)
-
     def _dropout(self, frames: Tensor, rate: float) -> Tensor:
-        return functional.dropout(frames, rate, self.training)
+        return dropout(frames, rate) if self.training else frames

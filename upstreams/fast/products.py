@@ -1,86 +1,112 @@
-"""Matrix products: the one place where precision and hardware-specific kernels are chosen."""
+"""Layers as matrix products: the one place where their precision is chosen."""
 
-import platform
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-_TYPICAL_ROWS = 1024
+from . import onednn
+from .int8 import Int8Linear
 
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bf16 itself; emulation is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and any(capabilities.get(k) for k in ("avx512_bf16", "amx_bf16"))
+Kernel = Callable[..., Tensor]
+"""A layer with its weights bound: takes frames and `gelu=`."""
 
 
 class Products:
-    """Applies linear layers in `dtype`; the weights themselves stay fp32.
+    """Applies layers in `dtype`; the weights themselves stay fp32.
 
-    Where no gradient is needed, each layer's weights are converted once and, on x86, laid out for
-    oneDNN, whose rows do not depend on how many others share the product.
+    Where no gradient is needed, each layer's weights are converted and laid out once.
     """
 
-    def __init__(self, dtype: torch.dtype, keep_weights: bool = True) -> None:
-        self.dtype, self._keep_weights = dtype, keep_weights
-        self._kept: dict[nn.Module, tuple[list[tuple[int, int]], Tensor, Tensor]] = {}
+    def __init__(self, dtype: torch.dtype, keep_weights: bool = True, int8: bool = False) -> None:
+        self.dtype, self._keep_weights, self._int8 = dtype, keep_weights, int8
+        self._kept: dict[nn.Module, tuple[list[tuple[int, int]], Kernel]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[torch.dtype, bool]]:
+    def __reduce__(self) -> tuple[type, tuple[torch.dtype, bool, bool]]:
         # oneDNN's layouts can be neither copied nor pickled.
-        return Products, (self.dtype, self._keep_weights)
+        return Products, (self.dtype, self._keep_weights, self._int8)
 
-    def linear(self, rows: Tensor, *layers: nn.Module, gelu: bool = False) -> Tensor:
-        """Apply `layers` side by side to the last axis of `rows`."""
-        rows = rows.to(self.dtype)
+    def linear(
+        self, rows: Tensor, *layers: nn.Module, gelu: bool = False, int8: bool = True
+    ) -> Tensor:
+        """Apply `layers` side by side to the last axis of `rows`. A small one may forgo int8."""
+
+        def build(is_kept: bool) -> Kernel:
+            weights, biases = zip(*map(_weights, layers), strict=True)
+            if is_kept and self._int8 and int8:
+                return Int8Linear(torch.cat(weights), torch.cat(biases), self.dtype)
+            weights = [weight.to(self.dtype) for weight in weights]
+            weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+            weight = onednn.pack(weight) if is_kept else weight
+            return partial(onednn.linear, weight=weight, bias=torch.cat(biases).to(self.dtype))
+
+        return self._kernel(rows, layers, build)(rows.to(self.dtype), gelu=gelu)
+
+    def conv(self, frames: Tensor, layer: Any, gelu: bool = False) -> Tensor:
+        """An unpadded convolution of `(clips, time, channels)`."""
+        stride, groups = layer.stride[0], layer.groups
+
+        def build(is_kept: bool) -> Kernel:
+            weight, bias = (tensor.to(self.dtype) for tensor in _weights(layer))
+            if is_kept and onednn.takes(weight):
+                weight = onednn.pack_conv(weight, stride, groups)
+            elif groups == 1:  # unlike a convolution, a product needs no new plan for each length
+                matrix = weight.transpose(1, 2).flatten(1)
+                return lambda frames, gelu: onednn.linear(
+                    _windows(frames, layer.kernel_size[0], stride), matrix, bias, gelu
+                )
+            return lambda frames, gelu: (
+                onednn.conv(
+                    frames[:, None].permute(0, 3, 1, 2), weight, bias, stride, groups, gelu
+                )[:, :, 0].mT
+            )
+
+        return self._kernel(frames, (layer,), build)(frames.to(self.dtype), gelu=gelu)
+
+    def of_samples(self, windows: Tensor, weights: Tensor) -> Tensor:
+        """GELU of `(clips, time, kernel)` times each clip's own `(clips, kernel, channels)`.
+
+        bf16 would quantise a waveform to 8 bits, so each factor is split into two bf16 parts.
+        """
+        if self.dtype != torch.float32:
+            (samples, sample_rest), (taps, tap_rest) = map(_split, (windows, weights))
+            windows = torch.cat([samples, samples, sample_rest, sample_rest], dim=2)
+            weights = torch.cat([taps, tap_rest, taps, tap_rest], dim=1)
+        if len(weights) > 1 or windows.requires_grad or weights.requires_grad:
+            return functional.gelu(windows @ weights)
+        return onednn.linear(windows, onednn.pack(weights[0].T), gelu=True)
+
+    def _kernel(
+        self, rows: Tensor, layers: tuple[nn.Module, ...], build: Callable[[bool], Kernel]
+    ) -> Kernel:
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         learns = torch.is_grad_enabled() and any(t.requires_grad for t in (rows, *parameters))
         if learns or not self._keep_weights:
             # Fused optimisers change weights without marking them, so a kept copy would go stale.
             self._kept.pop(layers[0], None)
-            weight, bias = self._join(layers)
-        else:
-            weight, bias = self._frozen(layers, parameters)
-        if weight.is_mkldnn:
-            fused = ("gelu", [], "none") if gelu else ("none", [], "")
-            return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, *fused)
-        rows = functional.linear(rows, weight, bias)
-        return functional.gelu(rows) if gelu else rows
-
-    def conv(self, frames: Tensor, conv: Any, gelu: bool = False) -> Tensor:
-        """An unpadded convolution of `(..., time, channels)`, as a product over its windows."""
-        windows = frames.to(self.dtype).unfold(-2, conv.kernel_size[0], conv.stride[0])
-        return self.linear(windows.transpose(-1, -2).flatten(-2).contiguous(), conv, gelu=gelu)
-
-    def _join(self, layers: tuple[nn.Module, ...]) -> tuple[Tensor, Tensor]:
-        weights, biases = zip(*map(_matrix, layers), strict=True)
-        weights = [weight.to(self.dtype) for weight in weights]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return weight, torch.cat(biases).to(self.dtype)
-
-    @torch.no_grad()
-    def _frozen(
-        self, layers: tuple[nn.Module, ...], parameters: list[nn.Parameter]
-    ) -> tuple[Tensor, Tensor]:
+            return build(False)
         stamp = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
         kept = self._kept.get(layers[0])
         if kept is None or kept[0] != stamp:
-            weight, bias = self._join(layers)
-            native = self.dtype == torch.float32 or has_bf16(weight.device)
-            if _HAS_ONEDNN and weight.is_cpu and native:
-                weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
-            kept = self._kept[layers[0]] = stamp, weight, bias
-        return kept[1:]
+            with torch.no_grad():
+                kept = self._kept[layers[0]] = stamp, build(True)
+        return kept[1]
 
 
-def _matrix(layer: Any) -> tuple[Tensor, Tensor]:
+def _weights(layer: Any) -> tuple[Tensor, Tensor]:
     weight = layer.weight
     if hasattr(layer, "get_delta_weight"):  # wrapped by peft for LoRA
         weight = weight + sum(layer.get_delta_weight(name) for name in layer.active_adapters)
-    if weight.ndim == 3:
-        weight = weight.transpose(1, 2).flatten(1)
     return weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
+
+
+def _windows(frames: Tensor, kernel: int, stride: int) -> Tensor:
+    return frames.unfold(1, kernel, stride).mT.flatten(2).contiguous()
+
+
+def _split(values: Tensor) -> tuple[Tensor, Tensor]:
+    rounded = values.bfloat16()
+    return rounded, (values - rounded).bfloat16()

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .encoder import AttentionBias, Block, Dropouts, PackedEncoder
+from .attention import RelativeBias
+from .encoder import Block, Dropouts, PackedEncoder
 
 # The first convolution's output is 6.5 MB a second; tiles of this size keep it in a CPU's cache.
 _CPU_TILE_FRAMES = 100
+# A kernel is compiled for each length it meets, so the last tile grows to a multiple of this.
+_FRAME_MULTIPLE = 4
 
 
 class PackedWav2Vec2(PackedEncoder):
@@ -61,7 +64,8 @@ class PackedWav2Vec2(PackedEncoder):
         frames = torch.cat(clips).float()
         if hasattr(projection, "layer_norm"):
             frames = projection.layer_norm(frames)
-        frames = projection.dropout(self.products.linear(frames, projection.projection)).float()
+        frames = self.products.linear(frames, projection.projection, int8=False)
+        frames = projection.dropout(frames).float()
         frames = frames + self._positions(frames, lengths)
         return (frames if self.pre_norm else self.stack.layer_norm(frames)), lengths
 
@@ -71,23 +75,26 @@ class PackedWav2Vec2(PackedEncoder):
             variance, mean = torch.var_mean(waves, dim=1, correction=0, keepdim=True)
             waves = (waves - mean) * (variance + self._epsilon).rsqrt()
         first, *others = self.model.feature_extractor.conv_layers
-        kernel, stride = first.conv.kernel_size[0], first.conv.stride[0]
-        weight, bias = _first_layer_weights(first, waves.unfold(1, kernel, stride))
+        windows, weights = _first_layer(first, waves)
+        stride = first.conv.stride[0]
+        hop_windows = self._hop_samples // stride
+        overlap_windows = (self.min_samples - first.conv.kernel_size[0]) // stride + 1 - hop_windows
 
         num_frames = (waves.shape[1] - self.min_samples) // self._hop_samples + 1
-        tile_frames = _CPU_TILE_FRAMES if waves.is_cpu else num_frames
-        tile_samples = (tile_frames - 1) * self._hop_samples + self.min_samples
+        num_padded = -(-num_frames // _FRAME_MULTIPLE) * _FRAME_MULTIPLE
+        lacking = num_padded * hop_windows + overlap_windows - windows.shape[1]
+        windows = functional.pad(windows, (0, 0, 0, lacking))
+        tile_windows = hop_windows * (_CPU_TILE_FRAMES if waves.is_cpu else num_padded)
         tiles = []
-        for start in range(0, num_frames * self._hop_samples, tile_frames * self._hop_samples):
-            windows = waves[:, start : start + tile_samples].unfold(1, kernel, stride)
-            # Always fp32: bf16 would quantise the waveform itself to 8 bits.
-            frames = _activate(first, torch.baddbmm(bias, windows, weight))
+        for start in range(0, num_padded * hop_windows, tile_windows):
+            tile = windows[:, start : start + tile_windows + overlap_windows]
+            frames = self.products.of_samples(tile, weights)
             for layer in others:
-                is_normed = hasattr(layer, "layer_norm")
-                frames = self.products.conv(frames, layer.conv, gelu=not is_normed)
-                frames = _activate(layer, frames) if is_normed else frames
+                norm = getattr(layer, "layer_norm", None)
+                frames = self.products.conv(frames, layer.conv, gelu=norm is None)
+                frames = frames if norm is None else _normed_gelu(norm, frames)
             tiles.append(frames)
-        return torch.cat(tiles, dim=1)
+        return torch.cat(tiles, dim=1)[:, :num_frames]
 
     def _positions(self, frames: Tensor, lengths: list[int]) -> Tensor:
         """One convolution for the batch: the zeros between clips are each clip's own padding."""
@@ -95,61 +102,51 @@ class PackedWav2Vec2(PackedEncoder):
         gap = frames.new_zeros(conv.padding[0], frames.shape[1], dtype=dtype)
         clips = frames.to(dtype).split(lengths)
         spaced = torch.cat([gap, *(part for clip in clips for part in (clip, gap))])
-        # As a channels-last image, which the packed frames already are.
-        weight = conv.weight[:, :, None].to(dtype, memory_format=torch.channels_last)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            convolved = functional.conv2d(
-                spaced[None, None].permute(0, 3, 1, 2),
-                weight,
-                conv.bias.to(dtype),
-                groups=conv.groups,
-            )[0, :, 0].T
+        (convolved,) = self.products.conv(spaced[None], conv, gelu=True)
         sizes = [size for length in lengths for size in (length, len(gap))]
         sizes[-1] = len(convolved) - sum(sizes[:-1])
-        return functional.gelu(torch.cat(convolved.split(sizes)[::2]).float())
+        return torch.cat(convolved.split(sizes)[::2])
 
-    def attention_bias(self, block: Block, frames: Tensor, longest: int) -> AttentionBias | None:
+    def attention_bias(self, block: Block, frames: Tensor, longest: int) -> RelativeBias | None:
         """WavLM's relative position bias, which each query frame scales by its own gate."""
         attention, first = block.attention, self.stack.layers[0].attention
         if not hasattr(first, "rel_attn_embed"):
             return None
-        logits = attention.gru_rel_pos_linear(frames.unflatten(1, (attention.num_heads, -1)))
-        update, reset = logits.unflatten(2, (2, 4)).sum(3).sigmoid().unbind(2)
+        by_head = frames.unflatten(1, (attention.num_heads, -1))
+        logits = self.products.linear(by_head, attention.gru_rel_pos_linear, int8=False)
+        update, reset = logits.float().unflatten(2, (2, 4)).sum(3).sigmoid().unbind(2)
         gates = (update * (reset * attention.gru_rel_pos_const.flatten() - 1) + 2).T
-        distances = torch.arange(1 - longest, longest, device=frames.device)
+        distances = torch.arange(longest - 1, -longest, -1, device=frames.device)
         by_distance = first.rel_attn_embed(first._relative_positions_bucket(distances)).T
-        gates, by_distance = (t.to(self.products.dtype).contiguous() for t in (gates, by_distance))
-
-        def bias(rows: slice, length: int, queries: slice) -> Tensor:
-            # Query q's row is a sliding window over the distances, starting at -q.
-            first_query, end_query, _ = queries.indices(length)
-            span = by_distance[:, longest - end_query : longest - first_query + length - 1]
-            clip_gates = gates[:, rows].unflatten(1, (-1, length)).transpose(0, 1)
-            return clip_gates[:, :, queries, None] * span.unfold(1, length, 1).flip(1)
-
-        return bias
+        return RelativeBias(*(t.to(self.products.dtype).contiguous() for t in (gates, by_distance)))
 
 
-def _first_layer_weights(layer: Any, windows: Tensor) -> tuple[Tensor, Tensor]:
-    """Per-clip weights `(clips, kernel, channels)` and biases, with any group norm folded in.
+def _first_layer(layer: Any, waves: Tensor) -> tuple[Tensor, Tensor]:
+    """Windows and per-clip weights whose product is the first convolution with its norm.
 
-    That norm needs each channel's mean and variance over the whole clip. Both follow from the
-    small covariance matrix of the input windows, so the output never has to exist all at once.
+    The norm's statistics follow from small covariance matrices, so the output, which is a hundred
+    times the wave's size, is written once and never has to exist whole.
     """
-    weight, bias, norm = layer.conv.weight[:, 0].T, layer.conv.bias, layer.layer_norm
-    if not isinstance(norm, nn.GroupNorm):
-        bias = weight.new_zeros(weight.shape[1]) if bias is None else bias
-        return weight.expand(len(windows), -1, -1), bias
-    windows, weight = windows.double(), weight.double()
-    mean = windows.mean(dim=1, keepdim=True)
-    centred = windows - mean
-    covariance = centred.mT @ centred / windows.shape[1]
-    variance = (weight * (covariance @ weight)).sum(dim=1, keepdim=True)
-    weight = weight * norm.weight * (variance + norm.eps).rsqrt()
-    return weight.float(), (norm.bias - mean @ weight).float()
+    conv, norm = layer.conv, layer.layer_norm
+    windows = waves.double().unfold(1, conv.kernel_size[0], conv.stride[0])
+    weight = conv.weight[:, 0].T.double()
+    if isinstance(norm, nn.GroupNorm):  # over time, for each channel
+        windows = windows - windows.mean(dim=1, keepdim=True)
+        covariance = windows.mT @ windows / windows.shape[1]
+        variance = (weight * (covariance @ weight)).sum(dim=1, keepdim=True)
+        weight = weight * (variance + norm.eps).rsqrt()
+    else:  # over the channels, for each window
+        if conv.bias is not None:
+            windows = functional.pad(windows, (0, 1), value=1.0)
+            weight = torch.cat([weight, conv.bias[None]])
+        weight = weight - weight.mean(dim=1, keepdim=True)
+        covariance = weight @ weight.T / weight.shape[1]
+        variance = (windows @ covariance * windows).sum(dim=2, keepdim=True)
+        windows, weight = windows * (variance + norm.eps).rsqrt(), weight.expand(len(waves), -1, -1)
+    weight = torch.cat([weight * norm.weight, norm.bias.expand(len(waves), 1, -1)], dim=1)
+    return functional.pad(windows.float(), (0, 1), value=1.0), weight.float()
 
 
-def _activate(layer: Any, frames: Tensor) -> Tensor:
-    if isinstance(layer.layer_norm, nn.LayerNorm):
-        frames = layer.layer_norm(frames.float())
-    return functional.gelu(frames)
+def _normed_gelu(norm: nn.LayerNorm, frames: Tensor) -> Tensor:
+    # Only the CPU's kernel takes bf16 frames with fp32 weights.
+    return functional.gelu(norm(frames if frames.is_cpu else frames.float()))

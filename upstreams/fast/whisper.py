@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import onednn
 from .encoder import Block, Dropouts, PackedEncoder
 
 
@@ -56,7 +57,8 @@ class PackedWhisper(PackedEncoder):
                 functional.pad(wave, (0, max(0, self.padded_samples - len(wave))))
             )
             for conv in self.cnn:
-                frames = self.products.conv(functional.pad(frames, (0, 0, 1, 1)), conv, gelu=True)
+                padded = functional.pad(frames, (0, 0, 1, 1))
+                (frames,) = self.products.conv(padded[None], conv, gelu=True)
             clips.append(frames + self.model.embed_positions.weight[: len(frames)])
         return torch.cat(clips), [len(clip) for clip in clips]
 
@@ -65,5 +67,5 @@ class PackedWhisper(PackedEncoder):
             wave, len(self.window), self._hop_samples, window=self.window, return_complex=True
         ).T[:-1]
         power = spectrum.real.square() + spectrum.imag.square()
-        log_mel = (power @ self.filters).clamp_min(1e-10).log10()
+        log_mel = onednn.linear(power, self.filters.T).clamp_min(1e-10).log10()
         return (torch.maximum(log_mel, log_mel.max() - 8) + 4) / 4

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ....tasks.progress import progress
+from ....upstreams.fast import onednn
 from ...transforms.units import uniform_sample
 from .. import Batches
-from ..frame_linear import frame_linear
 from .options import check_positive
 
 FRAMES_PER_GAUSSIAN = 1000
@@ -89,7 +89,7 @@ class Ubm(nn.Module):
             log_likelihood += frame_scores.sum()
             # Dividing the narrower factor spares a pass over the ratios; the ones give the counts.
             scaled = functional.pad(powers, (0, 1), value=1).div_(totals)
-            moments += frame_linear(scaled.T, ratios.T)
+            moments += onednn.linear(scaled.T, ratios.T)
 
         counts = moments[-1]
         means, squares = (moments[:-1] / counts).T.chunk(2, dim=1)
@@ -159,7 +159,7 @@ def _powers(frames: Tensor) -> Tensor:
 
 def _likelihoods(powers: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(frames, gaussians)` ratios to a frame's likeliest, their sums, and its log-likelihood."""
-    scores = frame_linear(powers, weight, bias)
+    scores = onednn.linear(powers, weight, bias)
     peaks = scores.amax(dim=1, keepdim=True)
     totals = scores.sub_(peaks).clamp_(min=_LEAST_LOG2_RATIO).exp2_().sum(dim=1, keepdim=True)
     return scores, totals, (peaks * math.log(2) + totals.log())[:, 0]

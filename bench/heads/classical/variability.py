@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..frame_linear import frame_linear
+from ....upstreams.fast import onednn
 
 _BLOCK_GAUSSIANS = 32
 _INITIAL_SPREAD = 0.1
@@ -83,7 +83,7 @@ class TotalVariability(nn.Module):
             for start in range(0, len(self.loadings), _BLOCK_GAUSSIANS):
                 block = self.loadings[start : start + _BLOCK_GAUSSIANS]
                 self._grams[:, start : start + len(block)] = self._packed(block.mT @ block).T
-        precisions = self._unpacked(frame_linear(counts, self._grams))
+        precisions = self._unpacked(onednn.linear(counts, self._grams))
         precisions.diagonal(dim1=1, dim2=2).add_(1)
         projections = sums.flatten(1) @ self.loadings.flatten(0, 1)
         return torch.linalg.cholesky(precisions), projections.double()[..., None]

@@ -1,12 +1,24 @@
-"""The most memory that this process holds while a block runs."""
+"""This process's memory: keeping it for reuse, and watching its peak."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import psutil
-
 _INTERVAL_SECONDS = 0.005
+# mallopt's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
+_MALLOC_SETTINGS = {-1: 1 << 30, -3: 1 << 30, -8: 1}
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, so every batch would fault it in anew.
+
+    Only for processes of our own: it holds for all that runs in them.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 @contextmanager
@@ -15,6 +27,8 @@ def watched_memory() -> Iterator[Callable[[], int]]:
 
     It is sampled, since the system's own peak would be that of loading the model.
     """
+    import psutil
+
     process, stop = psutil.Process(), threading.Event()
     peak = process.memory_info().rss
 

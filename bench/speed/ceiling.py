@@ -1,0 +1,49 @@
+"""How many operations a forward pass needs, and how many a second the hardware can do."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from ...upstreams.fast.products import Products
+from ...upstreams.upstream import Upstream
+from .timing import seconds_of
+
+# Rows, inputs and outputs.
+_SHAPES = {
+    "cpu": [(2048, 768, 3072), (4096, 1024, 1024), (2048, 2048, 2048)],
+    "cuda": [(8192, 8192, 8192)],
+}
+_REPEATS = 5
+
+
+def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
+    """Of all products, convolutions and attention, counted on tensors that hold no values."""
+    module = upstream.module
+    named = [*module.named_parameters(), *module.named_buffers()]
+    hollow = {name: tensor.to("meta") for name, tensor in named}
+    products, module.products = module.products, Products(torch.float32, keep_weights=False)
+    try:
+        by_length = {}
+        for length in {len(wave) for wave in waves}:
+            clip = torch.empty(max(length, module.min_samples), device="meta")
+            with FlopCounterMode(display=False) as counter:
+                torch.func.functional_call(module, hollow, ([clip],))
+            by_length[length] = counter.get_total_flops()
+    finally:
+        module.products = products
+    return sum(by_length[len(wave)] for wave in waves)
+
+
+@torch.no_grad()
+def peak_operations_per_second(dtype: torch.dtype, device: torch.device) -> float:
+    """The single fastest of several large products, with the weights laid out beforehand."""
+    products, rates = Products(dtype), []
+    for num_rows, inputs, outputs in _SHAPES[device.type]:
+        layer = nn.Linear(inputs, outputs, device=device)
+        rows = torch.randn(num_rows, inputs, dtype=dtype, device=device)
+        for _ in range(_REPEATS):
+            seconds = seconds_of(lambda rows=rows, layer=layer: products.linear(rows, layer))
+            rates.append(2 * num_rows * inputs * outputs / seconds)
+    return max(rates)

@@ -1,0 +1,138 @@
+"""The fast path's own kernels against torch's, and on hardware that lacks them."""
+
+import pytest
+import torch
+from helpers import demo_waves, fetch_or_skip
+from tiny_models import PRE_NORM, save_tiny
+from torch.nn import functional
+from torch.testing import assert_close
+
+from lidbench import UserError
+from lidbench.upstreams import load
+from lidbench.upstreams.contract import relative_errors
+from lidbench.upstreams.fast import attention, lanes, onednn
+from lidbench.upstreams.fast.dropout import dropout
+from lidbench.upstreams.fast.int8 import Int8Linear, has_int8
+from lidbench.upstreams.fast.products import Products
+from lidbench.upstreams.seeding import seeded
+
+CPU = torch.device("cpu")
+FAMILIES = {"wav2vec2": {}, "wavlm": PRE_NORM | {"conv_bias": True}, "whisper": {}}
+needs_int8 = pytest.mark.skipif(not has_int8(CPU), reason="needs VNNI")
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def name(request, tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("m"), request.param, **FAMILIES[request.param])
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("method", [attention._in_steps, attention._fused])
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_in_slices_equals_the_formula(method, seed, monkeypatch):
+    with seeded(seed):
+        clips, heads, length, spare, logits = torch.randint(1, 12, (5,)).tolist()
+        queries, keys, values = torch.randn(3, clips, heads, length, 8, dtype=torch.double)
+        gates = torch.randn(heads, clips * length, dtype=torch.double)
+        table = torch.randn(heads, 2 * (length + spare) - 1, dtype=torch.double)
+    monkeypatch.setattr(attention, "_CPU_LOGITS", logits**2 * 2)
+    monkeypatch.setattr(attention, "_BIASED_QUERY_FRAMES", 3)
+    monkeypatch.setattr(attention, "_is_faster_in_steps", lambda *_: method is attention._in_steps)
+    behind = torch.arange(length)[:, None] - torch.arange(length)
+    mask = (
+        gates.view(heads, clips, length, 1).transpose(0, 1) * table[:, length + spare - 1 + behind]
+    )
+    expected = functional.scaled_dot_product_attention(queries, keys, values, mask)
+    bias = attention.RelativeBias(gates, table)
+    attended = attention.attend(torch.stack([queries, keys, values]), bias, 0.0)
+    assert_close(attended, expected.transpose(1, 2))
+
+
+def test_a_large_shift_of_all_keys_costs_bf16_attention_nothing():
+    with seeded(0):
+        heads = torch.randn(3, 1, 2, 50, 64)
+    heads[1] += 30
+    heads = heads.bfloat16()
+    expected = functional.scaled_dot_product_attention(*heads.float())
+    assert relative_errors(attention._in_steps(*heads, None, 0.0), expected) < 0.01
+
+
+def test_the_first_layer_keeps_more_of_a_wave_than_bf16_holds():
+    with seeded(0):
+        windows = 1 + 1e-3 * torch.randn(1, 200, 2)
+    difference = 1000 * torch.tensor([[[1.0], [-1.0]]])
+    computed = Products(torch.bfloat16).of_samples(windows, difference)
+    assert relative_errors(computed, functional.gelu(windows @ difference)) < 0.01
+
+
+def test_dropout_follows_torchs_seed_and_keeps_the_mean():
+    values = torch.ones(401, 499, requires_grad=True)
+    with seeded(1):
+        first, second = dropout(values, 0.1), dropout(values, 0.1)
+    with seeded(1):
+        assert torch.equal(dropout(values, 0.1), first)
+    assert float(((first == 0) & (second == 0)).float().mean()) == pytest.approx(0.01, abs=1e-3)
+    assert float(first.detach().mean()) == pytest.approx(1, abs=3e-3)
+    assert_close(torch.autograd.grad(first.sum(), values)[0], first)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto", pytest.param("int8", marks=needs_int8)])
+def test_lanes_change_neither_states_nor_order_nor_threads(name, precision, two_threads):
+    upstream, (wave,) = load(name, precision), demo_waves(1)
+    waves = [wave[:8000], wave[:20_000].flip(0), wave[:4000], wave[:400], wave[:300]]
+    waves += waves[:1] * 2
+    assert len(lanes._balanced(list(map(len, waves)))) == 2
+    for together, own in zip(upstream(waves), waves, strict=True):
+        assert_close(together, upstream([own])[0], atol=1e-5, rtol=1e-5)
+    assert torch.get_num_threads() == 2
+
+
+def test_lanes_are_not_used_where_one_would_idle(two_threads):
+    assert lanes._balanced([20, 5]) == [[0, 1]]
+    assert lanes._balanced([5, 10, 5]) == [[1], [0, 2]]
+
+
+@pytest.mark.parametrize("capabilities", [{}, {"amx_bf16": True}], ids=["arm", "amx"])
+def test_other_processors_give_the_same_states(name, capabilities, monkeypatch):
+    waves = demo_waves(2)
+    expected = load(name, "fp32")(waves)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(onednn, "IS_PRESENT", False)
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    upstream = load(name)
+    assert upstream.precision == ("bf16" if capabilities else "fp32")
+    for clip, reference in zip(upstream(waves), expected, strict=True):
+        assert relative_errors(clip, reference).max() < (0.03 if capabilities else 1e-4)
+    with pytest.raises(UserError, match="needs an x86 CPU with VNNI"):
+        load(name, "int8")
+
+
+@needs_int8
+@pytest.mark.parametrize("width", [96, 40, 7])
+def test_int8_survives_a_huge_channel_and_a_silent_frame(width):
+    with seeded(0):
+        rows, weight, bias = torch.randn(50, width), torch.randn(24, width), torch.randn(24)
+    rows[:, 3] *= 30
+    rows[0] = 0
+    weight[:, 3] = 0
+    computed = Int8Linear(weight, bias, torch.float32)(rows, gelu=False)
+    assert torch.equal(computed[0], bias)
+    # Only a width with a large power of two in it can be turned.
+    limit = 0.025 if width == 96 else 0.1
+    assert relative_errors(computed[None], functional.linear(rows, weight, bias)[None]) < limit
+
+
+@needs_int8
+def test_int8_stays_near_fp32_on_real_weights():
+    fetch_or_skip("whisper-tiny-trim")
+    waves, upstream = demo_waves(3), load("whisper-tiny-trim", "int8")
+    pairs = zip(upstream(waves), load("whisper-tiny-trim", "fp32")(waves), strict=True)
+    assert 0.015 < torch.stack([relative_errors(*pair) for pair in pairs]).mean() < 0.04
+    assert upstream.facts()["int8_error"] == upstream.precision_error
