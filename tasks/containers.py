@@ -14,7 +14,7 @@ _OGG_PAGE_BYTES = 1 << 16
 _OGG_PAGE = re.compile(rb"OggS\0(?P<flags>[\0-\7]).{8}(?P<stream>.{4}).{8}(?P<parts>.)", re.DOTALL)
 _FLAC_HEADER = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0[\3\7\x0b\x0f].{4}(?P<size>.{4})", re.DOTALL)
-_ID3_HEADER_BYTES, _OLD_TAG_BYTES = 10, 128
+_ID3_HEADER_BYTES, _MP3_HEADER_BYTES, _OLD_TAG_BYTES = 10, 64, 128
 _MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _SLACK_BYTES = 1024
 
@@ -34,6 +34,14 @@ def is_mp3(path: str) -> bool:
     with Path(path).open("rb") as file:
         file.seek(_tag_bytes(file.read(_ID3_HEADER_BYTES)))
         return re.match(rb"\xff[\xe0-\xff]", file.read(2)) is not None
+
+
+def bytes_after_mp3(path: str) -> int:
+    """How much follows the audio that the encoder's header states; 0 without such a header."""
+    with Path(path).open("rb") as file:
+        start = file.seek(_tag_bytes(file.read(_ID3_HEADER_BYTES)))
+        size = _mp3_bytes(file.read(_MP3_HEADER_BYTES))
+    return Path(path).stat().st_size - start - size if size else 0
 
 
 def _wav(data: mmap.mmap) -> str | None:
@@ -121,10 +129,14 @@ def _matroska(data: mmap.mmap) -> str | None:
 def _mp3(data: mmap.mmap) -> str | None:
     """The encoder's header, where there is one, states the size with or without the tag."""
     start = _tag_bytes(data[:_ID3_HEADER_BYTES])
-    header = _MP3_HEADER.search(data[start : start + 64])
-    size = int.from_bytes(header["size"]) if header else 0
+    size = _mp3_bytes(data[start : start + _MP3_HEADER_BYTES])
     counts_tag = len(data) - size in (0, _OLD_TAG_BYTES)
     return CUT_SHORT if start + size > len(data) and not counts_tag else None
+
+
+def _mp3_bytes(first_frame: bytes) -> int:
+    header = _MP3_HEADER.search(first_frame)
+    return int.from_bytes(header["size"]) if header else 0
 
 
 def _tag_bytes(head: bytes) -> int:

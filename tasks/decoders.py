@@ -13,9 +13,10 @@ import numpy as np
 import soundfile
 
 from .. import UserError
-from .containers import LEAST_PLACEHOLDER_BYTES, is_mp3
+from .containers import LEAST_PLACEHOLDER_BYTES, bytes_after_mp3, is_mp3
 
 if TYPE_CHECKING:
+    from av import AudioFrame
     from av.container import InputContainer
 
 _BLOCK_FRAMES = 1 << 18
@@ -97,13 +98,13 @@ class _FFmpeg:
 
     def blocks(self, first_frame: int, num_frames: float) -> Iterator[np.ndarray]:
         position = 0
-        frames = self._container.decode(self._stream)
+        frames = self._frames()
         origin_seconds = None
         if (seek_frame := self._seek_frame(first_frame)) > 0:
             origin_seconds = next((frame.time for frame in frames), None) or 0.0
             seconds = origin_seconds + seek_frame / self.rate
             self._container.seek(int(seconds / (self._stream.time_base or 1)), stream=self._stream)
-            frames = self._container.decode(self._stream)
+            frames = self._frames()
         for frame in frames:
             if frame.rate != self.rate:
                 raise AudioError(self._path, "its sample rate changes midway, as in joined files")
@@ -117,6 +118,14 @@ class _FFmpeg:
                 position += len(block)
             if position >= first_frame + num_frames:
                 return
+
+    def _frames(self) -> Iterator["AudioFrame"]:
+        is_raw_mp3 = self._container.format.name == "mp3"
+        for packet in self._container.demux(self._stream):
+            # Zeros after the stated audio are padding; within it, an unfinished download.
+            is_zeros = is_raw_mp3 and packet.size and not any(memoryview(packet))
+            if not (is_zeros and packet.size <= bytes_after_mp3(self._path)):
+                yield from self._stream.decode(packet)
 
     def _seek_frame(self, first_frame: int) -> int:
         """Where decoding must start for `first_frame` to come out right."""

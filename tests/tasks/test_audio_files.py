@@ -83,6 +83,7 @@ UNSIZED = {
     "tagged.wav": lambda path: edited(saved(path), lambda wav: wav + b"ID3" + TRAILER),
     "padded.wav": lambda path: edited(saved(path), lambda wav: wav + bytes(5000)),
     "listed.wav": lambda path: edited(saved(path), lambda wav: wav + b"LIST\xb8\x0b\0\0" + TRAILER),
+    "padded.mp3": lambda path: edited(saved(path), lambda mp3: mp3 + bytes(3000)),
     "tagged.mp3": lambda path: edited(saved(path), lambda mp3: mp3 + b"APETAGEX" + TRAILER),
 }
 
@@ -124,6 +125,7 @@ def test_files_of_which_a_part_would_be_misread_are_named(tmp_path):
         edited(saved(tmp_path / "a.wav"), lambda wav: wav + wav): "joined",
         edited(saved(tmp_path / "a.flac"), lambda flac: flac + flac): "joined",
         edited(saved(tmp_path / "a.mp3", 44_100), lambda mp3: mp3 + slower): "rate changes",
+        edited(saved(tmp_path / "c.mp3"), lambda m: m[:-3000] + bytes(3000)): "be decoded",
         edited(saved(tmp_path / "b.wav"), stating(2048)): "only part of its samples",
         write_audio(tmp_path / "c.wav", 2**15 * sweep(16_000), subtype="FLOAT"): "reach 16384",
         write_audio(tmp_path / "d.wav", np.array([0, np.inf]), subtype="FLOAT"): "infinite",
