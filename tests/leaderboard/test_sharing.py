@@ -186,3 +186,13 @@ def test_a_run_that_also_transcribes_is_paired_on_what_both_hold(tmp_path):
     for unpaired in (other, lid):
         with pytest.raises(UserError, match="cannot be paired"):
             compare(same, unpaired)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["हिन्दी/उर्दू/मराठी", "ลาวใต้/ไทย/เขมร", "cafe\u0301/bar/street", "50%/25%/25%", "C++/CUDA/Metal",
+     "/a/", "/θ/-fronting", "/r/-/l/ merger", "/ai/ or /au/", "/ none / other"],
+)  # fmt: skip
+def test_text_with_slashes_is_kept_and_hides_no_path(text):
+    assert without_folders(text) == text
+    assert "zelda" not in without_folders(f"{text} /mnt/zelda/x")
