@@ -13,7 +13,7 @@ from ..leaderboard import layout
 from ..leaderboard.facts import MemberFacts
 from ..leaderboard.runs import read_checked_result
 from ..tasks import audio
-from ..tasks.index import index_audio
+from ..tasks.index import BAD_AUDIO, sort_out_audio
 from ..tasks.manifest import COLUMNS
 from ..tasks.progress import progress
 from ..tasks.protocol import MAX_WINDOW_SECONDS
@@ -134,7 +134,10 @@ def index_files(paths: list[Path], cache_dir: Path) -> pl.DataFrame:
     names = [str(path) for path in paths]
     clips = pl.DataFrame({"id": names, "path": [str(path.absolute()) for path in paths]})
     empty = {name: pl.lit(None, pl.Float64) for name in COLUMNS if name not in clips.columns}
-    return index_audio(clips.with_columns(origin="id", **empty), cache_dir)
+    clips, bad = sort_out_audio(clips.with_columns(origin="id", **empty), cache_dir)
+    if not bad.is_empty():
+        raise UserError.listing(BAD_AUDIO, bad["fault"].to_list(), "Fix them, or leave them out.")
+    return clips
 
 
 def _score(restored: Restored, windows: Windows) -> np.ndarray:

@@ -103,5 +103,7 @@ def experiment(config: Config) -> dict[str, Any]:
 
 
 def slot_of(config: Config, label: str) -> Slot:
-    key = digest([experiment(config), asdict(config.data_spec)])
+    spec = asdict(config.data_spec)
+    del spec["skip_bad_audio"]  # `experiment` has it where it is set, so older cells keep their key
+    key = digest([experiment(config), spec])
     return Slot(Path(config.out), key, label)

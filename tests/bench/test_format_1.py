@@ -18,6 +18,7 @@ from lidbench.bench import run
 from lidbench.bench.arguments import gather
 from lidbench.bench.prediction import predict
 from lidbench.bench.resolution import resolve
+from lidbench.bench.runs.cell import slot_of
 from lidbench.bench.settings import LOCAL_KEYS
 from lidbench.leaderboard import record, rows
 from lidbench.leaderboard.compare import compare
@@ -116,3 +117,15 @@ def test_a_newer_format_asks_for_an_upgrade():
             use()
     (skipped,) = build_site([folder, LINEAR], Path("site")).skipped
     assert "Upgrade lidbench" in skipped
+
+
+def test_a_cell_keeps_its_status_file():
+    assert slot_of(resolve(BASE | {"data": "/corpus.csv"}), "").key == "3b4c236ee6faaa08"
+
+
+def test_predict_names_every_bad_file_once_and_no_manifest(tmp_path):
+    (tmp_path / "empty.wav").touch()
+    (tmp_path / "text.wav").write_text("no audio")
+    with pytest.raises(UserError, match=r"(?s)is empty.*cannot be decoded") as raised:
+        predict(LINEAR, [tmp_path / "empty.wav", tmp_path / "text.wav"])
+    assert str(raised.value).count("empty.wav") == 1 and "manifest's" not in str(raised.value)
