@@ -97,7 +97,10 @@ def _serve() -> None:
         sys.path[:], pickled = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the caller has died already
         sys.exit(1)
-    threading.Thread(target=_exit_with_caller, args=[0], daemon=True).start()
+    threading.Thread(target=_exit_with_caller, args=[os.dup(0)], daemon=True).start()
+    # A prompt, or a program that a plugin starts, would wait on the caller's pipe for ever.
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     keep_freed_memory()
     try:
         pickle.loads(pickled)()

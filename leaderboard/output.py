@@ -21,6 +21,19 @@ _NAME = rf"(?:(?:{'|'.join(_SUBFOLDERS)})/)?[a-z0-9-]+\.[a-z0-9]+"
 _LEDGER_LINE = re.compile(rf"^(\w+) (\S+) ({_NAME})$", re.MULTILINE)
 
 
+class ForeignFileError(UserError):
+    """A file that lidbench does not know as its own is in the site's way."""
+
+    def __init__(self, path: Path) -> None:
+        self.fault = (
+            f"{path} was not written by this version of lidbench, or was changed since, so it is "
+            "not replaced."
+        )
+        super().__init__(
+            f"{self.fault} Move it or the whole site away, or choose another folder with --out."
+        )
+
+
 class SiteFolder:
     """Its ledger gives each file's checksum, a stamp of what it was made from, and its name.
 
@@ -38,10 +51,7 @@ class SiteFolder:
     def refuse_foreign(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._old and os.path.lexists(self.path / name):
-                raise UserError(
-                    f"{self.path / name} was not written by lidbench, or was changed since, so it "
-                    "is not replaced. Move it, or choose another folder with --out."
-                )
+                raise ForeignFileError(self.path / name)
 
     def write(self, name: str, make: Callable[[], str | bytes], stamp: str | None = None) -> Path:
         """Call `make` unless the file is there and was made from the same `stamp`."""

@@ -12,7 +12,7 @@ from .output import Json, report, table
 
 app = typer.Typer(help="Inspect and shrink the feature cache.")
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-_DAMAGED = {"upstream": "(damaged)", "precision": None, "kind": None, "states": []}
+_DAMAGED = {"upstream": "(old or damaged)", "precision": None, "kind": None, "states": []}
 
 
 @app.command()

@@ -1,6 +1,9 @@
 """The end of a sweep, whichever launcher ran it: account for every cell, then publish."""
 
+from itertools import count
+
 from ... import UserError
+from ...leaderboard.output import ForeignFileError
 from ...leaderboard.record import Result
 from ...leaderboard.site import Site, build_site
 from ...tasks.progress import say
@@ -28,11 +31,23 @@ def close(plan: Plan) -> tuple[Site | None, list[Result]]:
                 say(f"A fusion is left out. {error}")
         else:
             say("A fusion is left out, as not all of its members have finished.")
-    site = build_site([plan.out], plan.site_folder)
+    site = _publish(plan)
     for message in site.skipped:
         say(message)
     track(list(done.values()))
     return site, fused
+
+
+def _publish(plan: Plan) -> Site:
+    """A page that someone edited must not cost a finished sweep its outcome."""
+    folder, spares = plan.site_folder, (f"{plan.site_folder.name}-{n}" for n in count(2))
+    while True:
+        try:
+            return build_site([plan.out], folder)
+        except ForeignFileError as error:
+            spare = next(spares)
+            say(f"{error.fault} Until you move {folder} away, the leaderboard goes to {spare}.")
+            folder = folder.with_name(spare)
 
 
 def account(plan: Plan) -> None:

@@ -8,8 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,7 @@ from lidbench.bench.features import space, store
 from lidbench.bench.runs.status import statuses
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner
+from lidbench.bench.workers import call_in_workers
 from lidbench.tasks.files import atomic, home
 from lidbench.tasks.sealed import is_intact, recall, sealed
 
@@ -343,3 +346,33 @@ def test_ctrl_c_ends_every_process_without_a_traceback(toy, command):
     assert (process.returncode, "Traceback" in printed) == (130, False)
     assert printed.endswith("the same command resumes.\n")
     assert [cell["state"] for cell in statuses(Path("runs"))] == ["pending"]
+
+
+def test_prune_removes_a_store_of_an_earlier_layout(tmp_path):
+    folder = tmp_path / "features" / f"{'a' * 16}-pooled-{'b' * 8}"
+    folder.mkdir(parents=True)
+    for name in ("lidbench-store.json", f"{'c' * 16}.npy", f"{'c' * 16}.parquet"):
+        (folder / name).write_text("{}")
+    assert len(space.prune(tmp_path)) == 1
+    assert not folder.exists()
+
+
+def test_a_sweep_whose_site_was_edited_writes_another(toy, capsys):
+    keys = QUICK | {"data": toy, "upstream": "fbank"}
+    first = run(keys)
+    page = Path(sweep(keys)["leaderboard"])
+    page.write_text("mine")
+    for _ in range(2):
+        outcome = sweep(keys)
+        assert Path(outcome["leaderboard"]) == Path("runs/site-2/index.html").absolute()
+        assert outcome["runs"] == [first] and outcome["rankings"]
+        assert "site-2" in capsys.readouterr().err
+    assert page.read_text() == "mine"
+
+
+def test_a_worker_that_reads_its_input_finds_none():
+    stop = threading.Event()
+    (limit := threading.Timer(20, stop.set)).start()
+    status = call_in_workers(partial(subprocess.run, ["cat"], check=True), 1, {}, stop)
+    limit.cancel()
+    assert status == 0

@@ -144,7 +144,7 @@ def test_only_files_that_lidbench_wrote_are_replaced_or_deleted(tmp_path):
     (out / "rows").mkdir(parents=True)
     for name in ("index.html", "rows/mine.html"):
         (out / name).write_text("mine")
-    with pytest.raises(UserError, match=r"index\.html was not written by lidbench"):
+    with pytest.raises(UserError, match=r"index\.html was not written by this version"):
         build_site([runs], out)
     assert [path.read_text() for path in files_of(out)] == ["mine", "mine"]
     (out / "index.html").unlink()
