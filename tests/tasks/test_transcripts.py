@@ -23,6 +23,7 @@ ASR, LID, JOINT = Target(False, True), Target(True, False), Target(True, True)
         ("a [x] b [y] c", "A  C", "A X B Y C"),
         ("a [x] (b) [y] c", "A  B  C", "A X B Y C"),
         ("¿qué? «straße»", "¿QUÉ «STRASSE»", "¿QUÉ «STRASSE»"),
+        ("\u00e9 e\u0301", "\u00c9 E\u0301", "\u00c9 E\u0301"),  # the recipe composes nothing
     ],
 )
 def test_normalisation(text, multilingual, monolingual):
