@@ -1,6 +1,7 @@
 """A loaded upstream: any module behind the same guarantees, with its shape measured."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,9 +45,8 @@ class Upstream(nn.Module):
         # Some libraries reseed the global generators while building, and random weights must
         # come out the same in every process.
         with seeded(0):
-            self.module = (
-                located.build(precision, device) if located.card.parts else located.build()
-            )
+            load_part = partial(Upstream, precision=precision, device=device)
+            self.module = located.build(load_part) if located.card.parts else located.build()
             self.num_parameters = sum(parameter.numel() for parameter in self.parameters())
             self.register_buffer("_anchor", torch.zeros(0), persistent=False)
             self.requires_grad_(False).eval().to(device)
@@ -77,6 +77,10 @@ class Upstream(nn.Module):
 
     def forward(self, waves: Sequence[Tensor], states: Sequence[int] | None = None) -> list[Tensor]:
         """One fp32 `(states, frames, width)` tensor per clip, for all states or those named."""
+        if states is not None and not (states and set(states) <= set(range(self.num_states))):
+            raise UserError(
+                f"{self.name} has states 0 to {self.num_states - 1}. Name some of them."
+            )
         waves = [self._prepare(wave) for wave in waves]
         sizes = [max(len(wave), getattr(self.module, "padded_samples", 0)) for wave in waves]
 
@@ -86,7 +90,7 @@ class Upstream(nn.Module):
             batches = batches_within([sizes[position] for position in positions], budget)
             return [clip for batch in batches for clip in self._encode(own[batch], states)]
 
-        if not isinstance(self.module, PackedEncoder):
+        if not (waves and isinstance(self.module, PackedEncoder)):
             return encode(range(len(waves)))
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*waves, *self.parameters())):
             # All activations are kept anyway, and each further pass would convert every weight.

@@ -31,6 +31,7 @@ class Integral(NamedTuple):
     """`(windows, gates)`."""
     differences: Tensor
     """Each window's target, minus the target at the baseline."""
+    num_steps: int
 
 
 @contextmanager
@@ -113,5 +114,5 @@ def _integrate(
         )
         error = (attributions.sum(dim=1) - differences).abs().sum()
         if error <= _TOLERANCE * differences.abs().sum() or num_steps >= _MOST_STEPS:
-            return Integral(attributions, differences)
+            return Integral(attributions, differences, num_steps)
         num_steps *= 2

@@ -44,8 +44,11 @@ def measure(*arguments: str | Mapping, **keys: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="lidbench-") as folder:
         subject = Subject(defaults | settings, Path(folder))
         possible = _WHISPER_JOBS if subject.is_whisper else list(_JOBS)
+        if subject.upstream.precision == "int8":
+            possible = [job for job in possible if job != "finetuning"]
         for job in (job for job in asked if job not in possible):
-            raise UserError.unknown("job for Whisper:", job, possible)
+            what = f"job for {subject.name} in {subject.upstream.precision}:"
+            raise UserError.unknown(what, job, possible)
         return {
             "upstream": subject.name,
             "precision": subject.upstream.precision,

@@ -37,9 +37,10 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
 
 
 @torch.no_grad()
-def peak_operations_per_second(dtype: torch.dtype, device: torch.device) -> float:
+def peak_operations_per_second(upstream: Upstream) -> float:
     """The single fastest of several large products, with the weights laid out beforehand."""
-    products, rates = Products(dtype), []
+    dtype, device = upstream.module.products.dtype, upstream.device
+    products, rates = Products(dtype, int8=upstream.precision == "int8"), []
     for num_rows, inputs, outputs in _SHAPES[device.type]:
         layer = nn.Linear(inputs, outputs, device=device)
         rows = torch.randn(num_rows, inputs, dtype=dtype, device=device)

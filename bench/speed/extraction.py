@@ -22,7 +22,7 @@ from .timing import Row, row, seconds_of
 _ROUNDS, _TRIAL_SECONDS = 3, 10
 # The seconds of each clip (None: the corpus's own clips), and how many a round takes on a CPU.
 _SHAPES = {"short clips": (None, 12), "3 s chunks": (3, 12), "60 s segments": (60, 1)}
-_GPU_FACTOR = 16
+_GPU_FACTOR, _MOST_BATCH_SECONDS = 16, 240
 _BATCH_SIZES = {"cpu": (1, 4, 12), "cuda": (1, 8, 32)}
 
 Contender = Callable[[list[Tensor]], object]
@@ -40,7 +40,9 @@ def time_extraction(subject: Subject) -> list[Row]:
         say(f"Timing extraction on {shape}.")
         clips = _clips(subject, seconds)
         trial, *rounds = (list(islice(clips, factor * count)) for _ in range(1 + _ROUNDS))
-        trial = [wave[: _TRIAL_SECONDS * SAMPLE_RATE] for wave in trial]
+        # A trial is cut short to save time, and holds no more clips than fit in a batch.
+        most = _MOST_BATCH_SECONDS // (seconds or 1)
+        trial = [wave[: _TRIAL_SECONDS * SAMPLE_RATE] for wave in trial[:most]]
         contenders: dict[str, Contender] = {}
         for precision, upstream in ours.items():
             contenders[precision] = partial(_extract, upstream)
@@ -64,7 +66,7 @@ def _compared(
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     rates, peaks = [], []
     for waves in rounds:
-        peaks.append(peak_operations_per_second(upstream.module.products.dtype, subject.device))
+        peaks.append(peak_operations_per_second(upstream))
         seconds = {name: seconds_of(partial(run, waves)) for name, run in contenders.items()}
         rates.append(operations(upstream, waves) / seconds[default])
         for name in contenders:
@@ -74,6 +76,8 @@ def _compared(
         "transformers gets the fastest of up to three length-sorted batch sizes in a trial round. "
         "The ceiling is the fastest of several large matrix products in the same precision."
     )
+    if subject.is_whisper and not upstream.module.padded_samples:
+        method += " Only transformers pads each clip to 30 s, so it does more work."
     for own in (name for name in contenders if not name.startswith("transformers")):
         job = f"extraction of {shape}, {own}"
         for other in (name for name in contenders if name.startswith("transformers")):
@@ -118,10 +122,11 @@ class _Transformers:
         if self._is_whisper:
             waves = [part for wave in waves for part in wave.split(self._extractor.n_samples)]
         clips = sorted((wave.numpy() for wave in waves), key=len)
-        for first in range(0, len(clips), batch_size):
-            batch = clips[first : first + batch_size]
-            inputs = self._extractor(
-                batch, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt"
-            )
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=precision != "fp32"):
+        # Entered once, autocast converts each weight once.
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=precision != "fp32"):
+            for first in range(0, len(clips), batch_size):
+                batch = clips[first : first + batch_size]
+                inputs = self._extractor(
+                    batch, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt"
+                )
                 self._model(**inputs.to(self._device), output_hidden_states=True)

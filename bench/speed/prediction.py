@@ -15,8 +15,9 @@ import pathlib, sys, soundfile, transformers
 checkpoint, folder, device = sys.argv[1:]
 transformers.logging.set_verbosity_error()
 classify = transformers.pipeline("audio-classification", checkpoint, device=device, dtype="float32")
-for path in sorted(pathlib.Path(folder).iterdir()):
-    classify(soundfile.read(path, dtype="float32")[0])
+paths = sorted(pathlib.Path(folder).iterdir(), key=lambda path: path.stat().st_size)
+waves = (soundfile.read(path, dtype="float32")[0] for path in paths)
+list(classify(waves, batch_size=1 if device == "cpu" else 8))
 """
 
 

@@ -35,12 +35,17 @@ def row(job: str, ours: float, beside: str, theirs: float, unit: str, method: st
 
 
 def seconds_of(function: Callable[[], object]) -> float:
+    _wait_for_gpus()
     started = time.perf_counter()
     function()
+    _wait_for_gpus()
+    return time.perf_counter() - started
+
+
+def _wait_for_gpus() -> None:
     if torch.cuda.is_initialized():
         for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
             torch.cuda.synchronize(index)
-    return time.perf_counter() - started
 
 
 def python(*arguments: object) -> str:

@@ -9,7 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lidbench import UserError
 from lidbench.bench import predict, run
-from lidbench.bench.speed import ceiling, extraction, finetuning, measure, stand_ins, subject
+from lidbench.bench.speed import (
+    ceiling,
+    commands,
+    extraction,
+    finetuning,
+    measure,
+    stand_ins,
+    subject,
+)
 from lidbench.upstreams import load
 from lidbench.upstreams.fast.int8 import has_int8
 from lidbench.upstreams.sources.located import UnavailableError
@@ -19,6 +27,7 @@ from lidbench.upstreams.sources.located import UnavailableError
 def shortened(monkeypatch):
     monkeypatch.setattr(extraction, "_SHAPES", {"short clips": (None, 2), "2 s chunks": (2, 2)})
     monkeypatch.setattr(ceiling, "_SHAPES", {"cpu": [(64, 64, 64)]})
+    monkeypatch.setattr(commands, "_ROUNDS", 1)
     monkeypatch.setattr(finetuning, "in_fresh_process", lambda function: function())
 
 
@@ -28,7 +37,8 @@ def test_every_job_reports_both_sides(toy, tmp_path, shortened):
     assert [row["job"] for row in rows[4:]] == [
         *(f"cold 1-epoch {head} run" for head in ("linear", "ecapa", "ctc")),
         *("full finetuning step", "full finetuning memory"),
-        *("attribution, linear head", "attribution, ecapa head", "predict on a folder"),
+        *(f"attribution, {head} head" for head in ("linear", "linear", "ecapa", "ecapa")),
+        "predict on a folder",
         *("--help", "status", "upstream list", "a finished run again"),
     ]
     for row in rows[:-4]:
@@ -43,7 +53,7 @@ def test_a_headline_model_that_cannot_be_had_is_timed_on_random_weights(
     locate = subject.upstreams.locate
 
     def only_local(card):
-        if card.name == "wavlm-large":
+        if card.source == "hf:microsoft/wavlm-large":
             raise UnavailableError("offline")
         return locate(card)
 
@@ -77,7 +87,7 @@ def test_operations_are_those_of_transformers_forward(model_type, settings, tmp_
 def test_jobs_that_cannot_be_timed_are_refused(toy, tmp_path):
     with pytest.raises(UserError, match="extraction"):
         measure(jobs="extract")
-    with pytest.raises(UserError, match="job for Whisper"):
+    with pytest.raises(UserError, match="Choose from: commands, extraction"):
         measure(data=toy, upstream=save_tiny(tmp_path / "m", "whisper"), jobs="finetuning")
 
 

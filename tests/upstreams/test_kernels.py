@@ -1,5 +1,7 @@
 """The fast path's own kernels against torch's, and on hardware that lacks them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from helpers import demo_waves, fetch_or_skip
@@ -64,12 +66,38 @@ def test_a_large_shift_of_all_keys_costs_bf16_attention_nothing():
     assert relative_errors(attention._in_steps(*heads, None, 0.0), expected) < 0.01
 
 
-def test_the_first_layer_keeps_more_of_a_wave_than_bf16_holds():
+@pytest.mark.parametrize("is_wave_fine", [True, False])
+def test_the_first_layer_keeps_more_bits_than_bf16_holds(is_wave_fine):
     with seeded(0):
-        windows = 1 + 1e-3 * torch.randn(1, 200, 2)
-    difference = 1000 * torch.tensor([[[1.0], [-1.0]]])
-    computed = Products(torch.bfloat16).of_samples(windows, difference)
-    assert relative_errors(computed, functional.gelu(windows @ difference)) < 0.01
+        fine = 1 + 1e-3 * torch.randn(1, 200, 2)
+    coarse = torch.tensor([[[1024.0], [-1024.0]]])
+    windows, weights = (fine, coarse) if is_wave_fine else (coarse.mT, fine.mT)
+    computed = Products(torch.bfloat16).of_samples(windows, weights)
+    assert computed.dtype == torch.bfloat16
+    assert relative_errors(computed, functional.gelu(windows @ weights)) < 0.01
+
+
+@pytest.mark.parametrize("method", [attention._in_steps, attention._fused])
+def test_attention_drops_weights_when_asked(method):
+    queries, values = torch.zeros(1, 2, 100, 4), torch.ones(1, 2, 100, 4)
+    with seeded(0):
+        attended = method(queries, queries, values, None, 0.5)
+    assert float(attended.std()) == pytest.approx(0.1, abs=0.02)
+
+
+def test_weights_that_await_an_update_are_not_kept():
+    layer, products, rows = torch.nn.Linear(4, 4), Products(torch.float32), torch.ones(2, 4)
+    products.linear(rows, layer).sum().backward()
+    with torch.no_grad():
+        products.linear(rows, layer)
+        torch.optim.Adam(layer.parameters(), fused=True).step()
+        assert_close(products.linear(rows, layer), layer(rows))
+
+
+@pytest.mark.parametrize("states", [[0, -1], [3], []])
+def test_states_that_do_not_exist_are_refused(name, states):
+    with pytest.raises(UserError, match="has states 0 to 2"):
+        load(name)(demo_waves(1), states)
 
 
 def test_dropout_follows_torchs_seed_and_keeps_the_mean():
@@ -92,6 +120,15 @@ def test_lanes_change_neither_states_nor_order_nor_threads(name, precision, two_
     for together, own in zip(upstream(waves), waves, strict=True):
         assert_close(together, upstream([own])[0], atol=1e-5, rtol=1e-5)
     assert torch.get_num_threads() == 2
+
+
+def test_lanes_run_apart_without_gradients_and_leave_new_threads_all_cores(two_threads):
+    def encode(positions):
+        return [(torch.get_num_threads(), torch.is_grad_enabled(), len(positions))] * len(positions)
+
+    assert lanes.in_lanes(encode, [5, 10, 5]) == [(1, False, 2), (1, False, 1), (1, False, 2)]
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == 2
 
 
 def test_lanes_are_not_used_where_one_would_idle(two_threads):

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 IS_PRESENT = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
@@ -63,7 +64,11 @@ def conv(
         return torch.ops.mkldnn._convolution_pointwise(
             image, weight, bias, [0, 0], [1, stride], [1, 1], groups, *_fused(gelu)
         )
-    weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+    weight = weight[:, :, None]
+    if weight.shape[1] > 1:
+        weight = weight.contiguous(memory_format=torch.channels_last)
+    else:  # oneDNN's channels-last bf16 kernel would never return
+        image = image.contiguous()
     with _whole_mantissa() if image.is_cuda else nullcontext():
         image = functional.conv2d(image, weight, bias, (1, stride), groups=groups)
     return functional.gelu(image) if gelu else image
@@ -102,6 +107,7 @@ class _Linear(torch.autograd.Function):
         return _product(rows, weight, bias)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,), (rows, weight) = grads, ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad

@@ -84,7 +84,8 @@ class Products:
     ) -> Kernel:
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         learns = torch.is_grad_enabled() and any(t.requires_grad for t in (rows, *parameters))
-        if learns or not self._keep_weights:
+        awaits_update = any(parameter.grad is not None for parameter in parameters)
+        if learns or awaits_update or not self._keep_weights:
             # Fused optimisers change weights without marking them, so a kept copy would go stale.
             self._kept.pop(layers[0], None)
             return build(False)

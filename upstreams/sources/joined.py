@@ -1,8 +1,9 @@
 """`A@6+B`: one state of each of several upstreams, side by side."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import sources
 from ..card import Card
@@ -23,12 +24,11 @@ def locate(card: Card) -> Located:
     ]
     chosen = [(one.fingerprint, part.state) for one, part in zip(found, card.parts, strict=True)]
 
-    def build(precision: str, device: str) -> "nn.Module":
+    def build(load: Callable[[Located], Any]) -> "nn.Module":
         from ..joined import Joined
-        from ..upstream import Upstream
 
         distinct = {one.fingerprint: one for one in found}
-        loaded = {key: Upstream(one, precision, device) for key, one in distinct.items()}
+        loaded = {key: load(one) for key, one in distinct.items()}
         return Joined([(loaded[key], state) for key, state in chosen])
 
     revisions = [one.revision for one in found]

@@ -25,7 +25,7 @@ class Located:
     fingerprint: str
     """Changes with the weights, the preprocessing, the options and any plugin code."""
     build: Callable[..., "nn.Module"]
-    """Takes no arguments, unless the card has parts: then their precision and device."""
+    """Takes no arguments, unless the card has parts: then the function that loads one."""
     revision: str | None = None
 
 
