@@ -106,7 +106,7 @@ def sweep(root: Path, folder: Path, target: Call | None, signal_fd: int) -> None
         setattr(owner, name, watched(phase, getattr(owner, name)))
     local.call_in_workers = call_here
     store._SHARD_SECONDS, loop.CHECKPOINT_SECONDS, loop._CHECKPOINT_SHARE = 0, 0, 1e9
-    upstream._CPU_BATCH_SECONDS = 4
+    upstream._LANE_BATCH_SECONDS = 4
     os.environ["LIDBENCH_HOME"] = str(folder / "cache")
     outcome = api.sweep(
         data=root / "corpus" / "manifest.csv",

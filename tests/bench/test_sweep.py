@@ -170,7 +170,7 @@ if "lidbench.bench.workers" in sys.orig_argv:
     from lidbench.bench.training import loop
     from lidbench.upstreams import upstream
     store._SHARD_SECONDS, loop.CHECKPOINT_SECONDS, loop._CHECKPOINT_SHARE = 0, 0, 1e9
-    upstream._CPU_BATCH_SECONDS = 4
+    upstream._LANE_BATCH_SECONDS = 4
 """
 
 
