@@ -36,7 +36,7 @@ def time_finetuning(subject: Subject) -> list[Row]:
     method = (
         f"Finetuning: forward, backward and Adam on {len(batches)} length-sorted batches of "
         f"{BATCH_SIZE}, after the longest to warm up. The CNN is frozen in both; otherwise each has "
-        "its defaults, so s3prl is fp32. Memory is the process's peak, or the GPU's."
+        "its defaults, so s3prl is fp32. Memory is the peak of the process, or on the GPU."
     )
     return [
         row("full finetuning step", ours[0], "s3prl", theirs[0], "s", method),
