@@ -35,11 +35,11 @@ def relative_errors(states: Tensor, reference: Tensor) -> Tensor:
     return distance / reference.flatten(1).norm(dim=1).clamp_min(1e-12)
 
 
-def batches_within(sizes: Sequence[int], budget: int) -> list[slice]:
-    """Cut consecutive items into runs of at most `budget`; a larger item runs alone."""
+def batches_within(sizes: Sequence[int], budget: int, at_least: int = 1) -> list[slice]:
+    """Cut consecutive items into runs of at most `budget`, or else of `at_least` items."""
     batches, start, total = [], 0, 0
     for position, size in enumerate(sizes):
-        if total and total + size > budget:
+        if position - start >= at_least and total + size > budget:
             batches.append(slice(start, position))
             start, total = position, 0
         total += size

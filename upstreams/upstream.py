@@ -68,7 +68,16 @@ class Upstream(nn.Module):
     @property
     def batch_samples(self) -> int:
         """How much audio keeps the device busy."""
-        return self._lane_samples * (num_lanes() if self.device.type == "cpu" else 1)
+        return self._lane_samples * self._num_lanes
+
+    def batches(self, num_samples: Sequence[int]) -> list[slice]:
+        """Runs of consecutive clips to pass together; even long clips give each lane one."""
+        return batches_within(num_samples, self.batch_samples, self._num_lanes)
+
+    @property
+    def _num_lanes(self) -> int:
+        has_lanes = self.device.type == "cpu" and isinstance(self.module, PackedEncoder)
+        return num_lanes() if has_lanes else 1
 
     @property
     def _lane_samples(self) -> int:
@@ -97,7 +106,7 @@ class Upstream(nn.Module):
             return self._encode(waves, states)
         with torch.no_grad():
             # In train mode, lanes would draw their dropout in no fixed order.
-            is_shared = self.device.type == "cpu" and not self.training
+            is_shared = self._num_lanes > 1 and not self.training
             return in_lanes(encode, sizes) if is_shared else encode(range(len(waves)))
 
     def facts(self) -> dict[str, Any]:

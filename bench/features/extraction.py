@@ -11,7 +11,6 @@ from ...tasks.audio import SAMPLE_RATE
 from ...tasks.progress import duration, progress, say
 from ...tasks.threads import map_ahead, num_cores
 from ...tasks.windows import Windows
-from ...upstreams.contract import batches_within
 from ...upstreams.upstream import Upstream
 from ..locks import waiting_lock
 from .space import WRITE_LOCK
@@ -54,7 +53,7 @@ def _fill(
 ) -> None:
     indices = sorted({i for store, lacks in lacking.items() if lacks.any() for i in store.indices})
     sizes = windows.num_samples[rows]
-    batches = [rows[batch] for batch in batches_within(sizes.tolist(), upstream.batch_samples)]
+    batches = [rows[batch] for batch in upstream.batches(sizes.tolist())]
     decoded = map_ahead(windows.read, batches, DECODING_THREADS)
     with progress(f"Extracting {upstream.name}", sizes.sum()) as advance:
         clock = time.perf_counter()

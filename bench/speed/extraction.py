@@ -13,16 +13,16 @@ from ... import upstreams
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.progress import say
 from ...tasks.sampling import shuffled
-from ...upstreams.contract import batches_within
 from ...upstreams.upstream import Upstream
 from .ceiling import operations, peak_operations_per_second
 from .subject import Subject
 from .timing import Row, row, seconds_of
 
 _ROUNDS, _TRIAL_SECONDS = 3, 10
+_LONG = "60 s segments"
 # The seconds of each clip (None: the corpus's own clips), and how many a round takes on a CPU.
-_SHAPES = {"short clips": (None, 12), "3 s chunks": (3, 12), "60 s segments": (60, 1)}
-_GPU_FACTOR, _MOST_BATCH_SECONDS = 16, 240
+_SHAPES = {"short clips": (None, 12), "3 s chunks": (3, 12), _LONG: (60, 2)}
+_GPU_FACTOR, _MOST_BATCH_SECONDS = 16, {"cpu": 60, "cuda": 240}
 _BATCH_SIZES = {"cpu": (1, 4, 12), "cuda": (1, 8, 32)}
 
 Contender = Callable[[list[Tensor]], object]
@@ -41,7 +41,7 @@ def time_extraction(subject: Subject) -> list[Row]:
         clips = _clips(subject, seconds)
         trial, *rounds = (list(islice(clips, factor * count)) for _ in range(1 + _ROUNDS))
         # A trial is cut short to save time, and holds no more clips than fit in a batch.
-        most = _MOST_BATCH_SECONDS // (seconds or 1)
+        most = _MOST_BATCH_SECONDS[subject.device.type] // (seconds or 1)
         trial = [wave[: _TRIAL_SECONDS * SAMPLE_RATE] for wave in trial[:most]]
         contenders: dict[str, Contender] = {}
         for precision, upstream in ours.items():
@@ -54,7 +54,7 @@ def time_extraction(subject: Subject) -> list[Row]:
 
 
 def _extract(upstream: Upstream, waves: list[Tensor]) -> None:
-    for batch in batches_within(list(map(len, waves)), upstream.batch_samples):
+    for batch in upstream.batches(list(map(len, waves))):
         upstream(waves[batch])
 
 
@@ -67,10 +67,12 @@ def _compared(
     rates, peaks = [], []
     for waves in rounds:
         peaks.append(peak_operations_per_second(upstream))
-        seconds = {name: seconds_of(partial(run, waves)) for name, run in contenders.items()}
-        rates.append(operations(upstream, waves) / seconds[default])
-        for name in contenders:
-            speeds[name].append(sum(map(len, waves)) / SAMPLE_RATE / seconds[name])
+        for name, run in contenders.items():
+            # One at a time, equally long segments cost the same, so one of them is enough.
+            own = waves[:1] if shape == _LONG and name.endswith("batches of 1") else waves
+            seconds = seconds_of(partial(run, own))
+            speeds[name].append(sum(map(len, own)) / SAMPLE_RATE / seconds)
+            rates += [operations(upstream, own) / seconds] if name == default else []
     method = (
         f"Extraction: all states of decoded clips, median of {_ROUNDS} rounds on new clips. "
         "transformers gets the fastest of up to three length-sorted batch sizes in a trial round. "

@@ -35,8 +35,8 @@ def time_finetuning(subject: Subject) -> list[Row]:
     ours, theirs = (in_fresh_process(partial(_cost, step, batches)) for step in steps)
     method = (
         f"Finetuning: forward, backward and Adam on {len(batches)} length-sorted batches of "
-        f"{BATCH_SIZE}, after the longest to warm up. The CNN is frozen in both; otherwise each has "
-        "its defaults, so s3prl is fp32. Memory is the peak of the process, or on the GPU."
+        f"{BATCH_SIZE}, after the longest to warm up. The CNN is frozen in both; otherwise each "
+        "has its defaults, so s3prl is fp32. Memory is the peak of the process or the GPU."
     )
     return [
         row("full finetuning step", ours[0], "s3prl", theirs[0], "s", method),

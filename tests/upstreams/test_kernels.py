@@ -131,6 +131,12 @@ def test_lanes_run_apart_without_gradients_and_leave_new_threads_all_cores(two_t
         assert pool.submit(torch.get_num_threads).result() == 2
 
 
+def test_long_clips_are_batched_so_that_each_lane_gets_one(name, two_threads):
+    minute = 60 * 16_000
+    assert load(name).batches([minute] * 3) == [slice(0, 2), slice(2, 3)]
+    assert load("fbank").batches([minute] * 2) == [slice(0, 1), slice(1, 2)]
+
+
 def test_lanes_are_not_used_where_one_would_idle(two_threads):
     assert lanes._balanced([20, 5]) == [[0, 1]]
     assert lanes._balanced([5, 10, 5]) == [[1], [0, 2]]
