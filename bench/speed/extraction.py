@@ -124,11 +124,11 @@ class _Transformers:
         if self._is_whisper:
             waves = [part for wave in waves for part in wave.split(self._extractor.n_samples)]
         clips = sorted((wave.numpy() for wave in waves), key=len)
+        extract = partial(
+            self._extractor, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt"
+        )
+        batches = [extract(clips[i : i + batch_size]) for i in range(0, len(clips), batch_size)]
         # Entered once, autocast converts each weight once.
         with torch.autocast(self._device.type, torch.bfloat16, enabled=precision != "fp32"):
-            for first in range(0, len(clips), batch_size):
-                batch = clips[first : first + batch_size]
-                inputs = self._extractor(
-                    batch, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt"
-                )
+            for inputs in batches:
                 self._model(**inputs.to(self._device), output_hidden_states=True)

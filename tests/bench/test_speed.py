@@ -84,6 +84,14 @@ def test_operations_are_those_of_transformers_forward(model_type, settings, tmp_
     assert counted == pytest.approx(2 * counter.get_total_flops(), rel=0.02)
 
 
+def test_whisper_is_timed_in_bf16_too_and_says_who_pads(toy, tmp_path, shortened):
+    card = tmp_path / "trimmed.yaml"
+    card.write_text(f"source: {save_tiny(tmp_path / 'm', 'whisper')}\noptions: {{trim: true}}")
+    first, *_ = measure(data=toy, upstream=card, precision="bf16", jobs="extraction")["rows"]
+    assert "autocast" in first["beside"]
+    assert "Only transformers pads" in first["method"]
+
+
 def test_jobs_that_cannot_be_timed_are_refused(toy, tmp_path):
     with pytest.raises(UserError, match="extraction"):
         measure(jobs="extract")
