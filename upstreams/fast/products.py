@@ -47,22 +47,25 @@ class Products:
 
     def conv(self, frames: Tensor, layer: Any, gelu: bool = False) -> Tensor:
         """An unpadded convolution of `(clips, time, channels)`."""
-        stride, groups = layer.stride[0], layer.groups
+        (kernel,), (stride,), groups = layer.kernel_size, layer.stride, layer.groups
 
         def build(is_kept: bool) -> Kernel:
             weight, bias = (tensor.to(self.dtype) for tensor in _weights(layer))
+            matrix = weight.transpose(1, 2).flatten(1) if groups == 1 else None
             if is_kept and onednn.takes(weight):
                 weight = onednn.pack_conv(weight, stride, groups)
-            elif groups == 1:  # unlike a convolution, a product needs no new plan for each length
-                matrix = weight.transpose(1, 2).flatten(1)
-                return lambda frames, gelu: onednn.linear(
-                    _windows(frames, layer.kernel_size[0], stride), matrix, bias, gelu
-                )
-            return lambda frames, gelu: (
-                onednn.conv(
-                    frames[:, None].permute(0, 3, 1, 2), weight, bias, stride, groups, gelu
-                )[:, :, 0].mT
-            )
+                matrix = None if matrix is None else onednn.pack(matrix)
+
+            def apply(frames: Tensor, gelu: bool) -> Tensor:
+                # A product copies the windows, but needs no new plan or layout for each length.
+                is_planned = weight.is_mkldnn and frames.shape[1] >= onednn.TYPICAL_ROWS
+                if matrix is not None and not is_planned:
+                    windows = frames.unfold(1, kernel, stride).mT.flatten(2).contiguous()
+                    return onednn.linear(windows, matrix, bias, gelu)
+                image = frames[:, None].permute(0, 3, 1, 2)
+                return onednn.conv(image, weight, bias, stride, groups, gelu)[:, :, 0].mT
+
+            return apply
 
         return self._kernel(frames, (layer,), build)(frames.to(self.dtype), gelu=gelu)
 
@@ -102,10 +105,6 @@ def _weights(layer: Any) -> tuple[Tensor, Tensor]:
     if hasattr(layer, "get_delta_weight"):  # wrapped by peft for LoRA
         weight = weight + sum(layer.get_delta_weight(name) for name in layer.active_adapters)
     return weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
-
-
-def _windows(frames: Tensor, kernel: int, stride: int) -> Tensor:
-    return frames.unfold(1, kernel, stride).mT.flatten(2).contiguous()
 
 
 def _split(values: Tensor) -> tuple[Tensor, Tensor]:
