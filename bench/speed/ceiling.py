@@ -1,6 +1,7 @@
 """How many operations a forward pass needs, and how many a second the hardware can do."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ _REPEATS = 5
 
 def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
     """Of all products, convolutions and attention, counted on tensors that hold no values."""
-    module = upstream.module
+    module: Any = upstream.module
     named = [*module.named_parameters(), *module.named_buffers()]
     hollow = {name: tensor.to("meta") for name, tensor in named}
     products, module.products = module.products, Products(torch.float32, keep_weights=False)
@@ -39,7 +40,8 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
 @torch.no_grad()
 def peak_operations_per_second(upstream: Upstream) -> float:
     """The single fastest of several large products, with the weights laid out beforehand."""
-    dtype, device = upstream.module.products.dtype, upstream.device
+    module: Any = upstream.module
+    dtype, device = module.products.dtype, upstream.device
     products, rates = Products(dtype, int8=upstream.precision == "int8"), []
     for num_rows, inputs, outputs in _SHAPES[device.type]:
         layer = nn.Linear(inputs, outputs, device=device)

@@ -44,6 +44,7 @@ class S3prlStep:
             states = self._upstream(padded, lengths)
         frames, counts = self._mix(*states)
         logits = self._head([clip[:count] for clip, count in zip(frames, counts, strict=True)])
-        sum(own.log_softmax(dim=-1)[..., 0].mean() for own in logits).neg().backward()
+        losses = [-own.log_softmax(dim=-1)[..., 0].mean() for own in logits]
+        torch.stack(losses).sum().backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
