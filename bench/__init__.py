@@ -8,21 +8,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .alignment.api import align
-    from .api import run, sweep
-    from .attribution.api import attribute
-    from .fusion.api import fuse
-    from .prediction import predict
+    from .api.alignment import align
+    from .api.attribution import attribute
+    from .api.experiments import run, sweep
+    from .api.fusion import fuse
+    from .api.prediction import predict
 
 __all__ = ["align", "attribute", "fuse", "predict", "run", "sweep"]
 
 _MODULES = {
-    "run": "api",
-    "sweep": "api",
-    "predict": "prediction",
-    "attribute": "attribution.api",
-    "fuse": "fusion.api",
-    "align": "alignment.api",
+    "run": "api.experiments",
+    "sweep": "api.experiments",
+    "predict": "api.prediction",
+    "attribute": "api.attribution",
+    "fuse": "api.fusion",
+    "align": "api.alignment",
 }
 
 

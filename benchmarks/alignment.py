@@ -16,19 +16,19 @@ import psutil
 import soundfile
 import torch
 
+from lidbench._utils.files import home, read_text
+from lidbench._utils.memory import watched_memory
 from lidbench.bench.alignment.acoustic import Clip
 from lidbench.bench.alignment.aligner import Aligner
-from lidbench.bench.alignment.api import DEFAULT_UPSTREAM
-from lidbench.bench.alignment.scoring import score_alignment
-from lidbench.bench.config import Align
-from lidbench.bench.memory import watched_memory
+from lidbench.bench.api.alignment import DEFAULT_UPSTREAM
+from lidbench.bench.config.keys import Align
+from lidbench.bench.systems.lyrics import score_alignment
 from lidbench.tasks import audio
-from lidbench.tasks.files import home, read_text
-from lidbench.tasks.index import index_audio
-from lidbench.tasks.lyrics.metrics import onset_scores
+from lidbench.tasks.audio.index import index_audio
 from lidbench.tasks.lyrics.songs import read_onsets
 from lidbench.tasks.lyrics.text import parse_lyrics, read_lyrics
-from lidbench.tasks.manifest import read_manifest
+from lidbench.tasks.manifest.reader import read_manifest
+from lidbench.tasks.metrics.lyrics import onset_scores
 
 
 def accuracy(aligner: Aligner, songs: pl.DataFrame) -> None:

@@ -34,10 +34,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import polars as pl
 
-from lidbench.bench import api, job
+from lidbench.bench.api import experiments as api
+from lidbench.bench.execution import closing, job, local
 from lidbench.bench.features import extraction, store
 from lidbench.bench.runs.status import statuses
-from lidbench.bench.sweeps import closing, local
 from lidbench.bench.training import learner, loop
 from lidbench.upstreams import upstream
 

@@ -20,8 +20,8 @@ from silero_vad import get_speech_timestamps, load_silero_vad
 
 from lidbench import UserError
 from lidbench.tasks import audio, vocals
-from lidbench.tasks.manifest import read_manifest
-from lidbench.tasks.tables import read_table
+from lidbench.tasks.manifest.reader import read_manifest
+from lidbench.tasks.manifest.tables import read_table
 from lidbench.tasks.vocals import FRAMES_PER_SECOND
 
 Spans = Iterable[tuple[float, float]]

@@ -9,7 +9,7 @@ import torch
 from helpers import TOY_PITCH_HZ, tone, toy_rows, write_audio, write_rows
 
 from lidbench.bench import fuse, run
-from lidbench.tasks.transcripts import MONO_RUNS
+from lidbench.tasks.protocol.transcripts import MONO_RUNS
 from lidbench.upstreams.sources.s3prl_shim import import_hub
 
 SIZES = (("train", 4), ("dev", 2), ("test", 2))

@@ -23,14 +23,15 @@ from stand_ins import ENCODER, provide, write_text
 from tiny_models import save_recogniser, save_tiny
 
 from lidbench import tasks
-from lidbench.bench import api, run, sweep
-from lidbench.bench.arguments import gather, packaged_configs
+from lidbench.bench import run, sweep
+from lidbench.bench.api import experiments as api
 from lidbench.bench.cli import app, main
-from lidbench.bench.config import Config
-from lidbench.bench.settings import flatten
-from lidbench.bench.sweeps import local
-from lidbench.bench.sweeps.grid import expand_grid
-from lidbench.tasks.manifest import read_manifest
+from lidbench.bench.config.arguments import gather, packaged_configs
+from lidbench.bench.config.keys import Config
+from lidbench.bench.config.settings import flatten
+from lidbench.bench.execution import local
+from lidbench.bench.execution.grid import expand_grid
+from lidbench.tasks.manifest.reader import read_manifest
 from lidbench.upstreams import load, registry
 from lidbench.upstreams.sources import hub
 

@@ -11,7 +11,7 @@ import torch
 
 from ... import UserError, upstreams
 from ...tasks.lyrics.text import Word
-from ..config import Align
+from ..config.keys import Align
 from .acoustic import AcousticModel, Checkpoint, Clip, windows
 from .activity import Span, levels_db, regions
 from .anchors import order_gain, place_words

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._utils.progress import progress
 from ...tasks import vocals
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import progress
 from .acoustic import AcousticModel, Clip, Window, windows
 from .activity import active_spans, levels_db
 from .spelling import ANY_LETTER

@@ -13,9 +13,9 @@ import soxr
 import torch
 
 from ... import UserError
+from ..._utils.progress import say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.decoders import open_container
-from ...tasks.progress import say
+from ...tasks.audio.decoders import open_container
 
 _PIECE_SECONDS, _CONTEXT_SECONDS = 30, 2
 

@@ -12,8 +12,8 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import Tensor
 
-from ..training.ctc_decoding import losses
-from ..training.system import System
+from ..heads.downstream import System
+from ..objectives.ctc_decoding import losses
 
 TARGET = "the true language's logit minus the mean logit"
 CTC_TARGET = "the log-likelihood of the true tokens"

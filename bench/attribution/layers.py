@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ... import UserError
-from ...leaderboard.record import Attribution
-from ...tasks.progress import progress
-from ...tasks.protocol import TaskData
-from ...tasks.splits import subset
+from ..._utils.progress import progress
+from ...leaderboard.record.storage import Attribution
+from ...tasks.protocol.splits import subset
+from ...tasks.protocol.task_data import TaskData
 from ..features.feeds import Feed
-from ..training.ctc_objective import Transcription
+from ..heads.downstream import System
+from ..objectives.ctc import Transcription
 from ..training.scoring import scoring_batches
-from ..training.system import System
 from . import gradients
 from .probes import probe_accuracy
 

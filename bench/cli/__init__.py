@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from ... import UserError, __version__
-from ..errors import is_explained, reason
-from ..memory import keep_freed_memory
+from ..._utils.errors import is_explained, reason
+from ..._utils.memory import keep_freed_memory
 from . import cache, data, experiments, lyrics, results, upstream
 from .interrupt import interruptible
 

@@ -47,14 +47,14 @@ def prune(keys: Keys = None, as_json: Json = False) -> None:
 
 
 def _settings(keys: list[str] | None, known: list[str]) -> dict[str, Any]:
-    from ..arguments import gather
-    from ..settings import only
+    from ..config.arguments import gather
+    from ..config.settings import only
 
     return only(gather(keys or [], {}), known)
 
 
 def _folder(settings: dict[str, Any]) -> Path:
-    from ...tasks.files import home
+    from ..._utils.files import home
 
     return Path(settings.get("cache.dir") or home()).expanduser()
 

@@ -47,7 +47,7 @@ def fetch(
 
 
 def _report_manifest(write: Callable[[], Path], as_json: bool) -> None:
-    from ...tasks.manifest import read_manifest
+    from ...tasks.manifest.reader import read_manifest
 
     def work() -> dict[str, Any]:
         path = write()
@@ -72,8 +72,8 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Decode all audio, then show sizes, shared speakers, telling sources and leaks."""
-    from ...tasks.checking import check_corpus
-    from ...tasks.files import home
+    from ..._utils.files import home
+    from ...tasks.protocol.checking import check_corpus
 
     report(lambda: check_corpus(manifest, home(), skip_bad_audio), as_json, _show_audit)
 

@@ -18,7 +18,7 @@ _RATES = {"accuracy": "accuracy", "macro_f1": "macro F1", "uar": "UAR", "cer": "
 def demo(settings: Settings = None, as_json: Json = False) -> None:
     """Rank four front-ends on the packaged demo corpus, and print the leaderboard's path."""
     from ...tasks import DEMO_MANIFEST
-    from ..api import sweep
+    from ..api.experiments import sweep
 
     base = {"data": DEMO_MANIFEST}
     _exit_if_failed(report(lambda: sweep("demo", base, *settings or []), as_json, _show_sweep))
@@ -27,7 +27,7 @@ def demo(settings: Settings = None, as_json: Json = False) -> None:
 @app.command()
 def run(settings: Settings = None, trust: Trust = False, as_json: Json = False) -> None:
     """Train and score one system: lidbench run data=manifest.csv upstream=wavlm-large"""
-    from .. import api
+    from ..api import experiments as api
 
     report(lambda: api.run(*settings or [], trust=trust), as_json, _show_run)
 
@@ -41,7 +41,7 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Run a grid, then write its leaderboard: lidbench sweep data=... upstream=a,b seed=1,2,3"""
-    from .. import api
+    from ..api import experiments as api
 
     def work() -> dict[str, Any]:
         return api.sweep(*settings or [], dry_run=dry_run, fetch_only=fetch_only, trust=trust)
@@ -100,8 +100,8 @@ def _exit_if_failed(outcome: dict[str, Any]) -> None:
 
 
 def _show_run(result: Any) -> None:
-    from ...leaderboard.record import scored_lyrics
-    from ...tasks.progress import duration
+    from ..._utils.progress import duration
+    from ...leaderboard.record.storage import scored_lyrics
 
     if scored_lyrics(result):
         return show_song_scores(result)
@@ -167,7 +167,7 @@ def _show_reasons(cells: list[dict[str, Any]]) -> None:
 
 
 def _show_forecast(forecast: dict[str, Any]) -> None:
-    from ...tasks.progress import duration
+    from ..._utils.progress import duration
 
     cells = forecast["cells"]
     table(["cell", "state", "feed"], ([c["cell"], c["state"], c.get("feed")] for c in cells))

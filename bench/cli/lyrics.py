@@ -24,8 +24,8 @@ def align(
     as_json: Json = False,
 ) -> None:
     """Time each word of a song. Keys: upstream, run, language, separate, precision, device."""
-    from ..alignment import api
     from ..alignment.formats import TimedWord, lines_of
+    from ..api import alignment as api
 
     def work() -> list[TimedWord]:
         options = {"out": out or [], "segments": segments, "force": force, "trust": trust}
@@ -39,7 +39,7 @@ def align(
 
 
 def show_song_scores(result: Any) -> None:
-    from ...leaderboard.wording import heading, number
+    from ...leaderboard.site.wording import heading, number
 
     names = list(result["task"]["metrics"])
     table(

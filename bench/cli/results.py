@@ -26,7 +26,7 @@ def leaderboard(
     as_json: Json = False,
 ) -> None:
     """Rank the runs under some folders as a static site."""
-    from ...leaderboard.site import build_site
+    from ...leaderboard.site.build import build_site
 
     def work() -> dict[str, Any]:
         site = build_site(folders or [Path("runs")], out, embed_audio)
@@ -48,8 +48,8 @@ def leaderboard(
 
 
 def show_rankings(rows: list[dict[str, Any]]) -> None:
-    from ...leaderboard import wording
-    from ...tasks.progress import duration
+    from ..._utils.progress import duration
+    from ...leaderboard.site import wording
 
     for _, grouped in groupby(rows, lambda row: row["ranking"]):
         ranking = list(grouped)
@@ -101,7 +101,8 @@ def show_suites(suites: list[dict[str, Any]]) -> None:
 @app.command()
 def compare(run_a: Run, run_b: Run, as_json: Json = False) -> None:
     """Test, clip by clip, whether run A differs from run B."""
-    from ...leaderboard import compare, wording
+    from ...leaderboard.ranking import compare
+    from ...leaderboard.site import wording
 
     def show(splits: dict[str, Any]) -> None:
         def cells(split: str, pair: dict[str, Any]) -> list[str]:
@@ -124,14 +125,15 @@ def fuse(
     runs: Annotated[list[str], typer.Argument(metavar="RUN... [out=DIR]")], as_json: Json = False
 ) -> None:
     """Fuse the scores of several runs, or calibrate one, into a new run."""
-    from ..fusion import api
+    from ..api import fusion as api
 
     folders, settings = split_keys(runs)
     report(lambda: api.fuse(*folders, **settings), as_json, _show_fusion)
 
 
 def _show_fusion(result: Any) -> None:
-    from ...leaderboard import naming, runs, wording
+    from ...leaderboard.ranking import naming, runs
+    from ...leaderboard.site import wording
 
     members = runs.read_members(Path(result["run_dir"]), result)
     names, facts = naming.system_names(members), result["fusion"]["members"]
@@ -162,7 +164,7 @@ def attribute(
 ) -> None:
     """Show which layers a run relies on; the leaderboard then shows it too."""
     from ... import UserError
-    from ..attribution import api
+    from ..api import attribution as api
 
     others, settings = split_keys(keys)
     if others:
@@ -227,7 +229,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Tell the language, or the text, of audio files or of all those in folders."""
-    from .. import prediction
+    from ..api import prediction
 
     def likeliest(verdict: dict[str, Any]) -> str:
         top = islice(verdict["probabilities"].items(), 3)

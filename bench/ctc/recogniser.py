@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ... import UserError
-from ...leaderboard.record import read_result
-from ...tasks.transcripts import BLANK_INDEX
+from ...leaderboard.record.storage import read_result
+from ...tasks.protocol.transcripts import BLANK_INDEX
+from ..config.settings import Settings
 from ..features.states import States, encode
 from ..runs.restore import Restored, restore
-from ..settings import Settings
 
 
 class Recogniser:

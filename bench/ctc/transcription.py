@@ -8,12 +8,12 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from ..._utils.progress import progress
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import progress
-from ...tasks.transcripts import Target, tag
-from ...tasks.windows import Windows
+from ...tasks.protocol.transcripts import Target, tag
+from ...tasks.protocol.windows import Windows
+from ..objectives.ctc_decoding import decode
 from ..runs.restore import Restored
-from ..training.ctc_decoding import decode
 from .recogniser import Recogniser
 
 # Heads train on utterances; a longer recording is heard in parts, which also bounds the memory.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..._utils.files import digest
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.files import digest
-from ...tasks.protocol import TaskData
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.upstream import Upstream
 from . import space
 from .probe import same_probe, save_probe

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 import numpy as np
 import polars as pl
 
+from ..._utils.locks import waiting_lock
+from ..._utils.progress import duration, progress, say
+from ..._utils.threads import map_ahead, num_cores
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import duration, progress, say
-from ...tasks.threads import map_ahead, num_cores
-from ...tasks.windows import Windows
+from ...tasks.protocol.windows import Windows
 from ...upstreams.upstream import Upstream
-from ..locks import waiting_lock
 from .space import WRITE_LOCK
 from .states import encode, pick, pool
 from .store import Store

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._utils.threads import map_ahead
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.threads import map_ahead
-from ...tasks.windows import Windows
+from ...tasks.protocol.windows import Windows
 from ...upstreams.upstream import Upstream
 from .extraction import DECODING_THREADS
 from .states import States, encode

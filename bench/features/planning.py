@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import UserError
-from ...tasks.progress import say
-from ...tasks.protocol import TaskData
+from ..._utils.progress import say
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.upstream import Upstream
-from ..config import Config
+from ..config.keys import Config
 from .cache import FeatureCache, Need
 from .extraction import extract
 from .feeds import Feed, FramesFeed, LiveFeed, PooledFeed

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...tasks.sealed import recall, sealed
+from ..._utils.checksums import checksummed, read_intact
 from ...upstreams.contract import relative_errors
 from ...upstreams.upstream import Upstream
 
@@ -14,12 +14,12 @@ _STRIDE_FRAMES = 16
 
 
 def save_probe(path: Path, upstream: Upstream) -> None:
-    with sealed(path) as file:
+    with checksummed(path) as file:
         np.save(file, upstream.probe[:, ::_STRIDE_FRAMES].numpy())
 
 
 def same_probe(path: Path, upstream: Upstream, tolerance: float) -> bool:
-    if not (content := recall(path)):
+    if not (content := read_intact(path)):
         return False
     stored = torch.from_numpy(np.load(io.BytesIO(content)))
     probe = upstream.probe[:, ::_STRIDE_FRAMES]

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from ...tasks.files import digest, remove_scratch, write_json
-from ..locks import is_locked
+from ..._utils.files import digest, remove_scratch, write_json
+from ..._utils.locks import is_locked
 
 PROBE_FILE = "probe.npy"
 WRITE_LOCK = "write.lock"

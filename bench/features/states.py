@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._utils.errors import RunError
 from ...upstreams.upstream import Upstream
-from ..errors import RunError
 
 
 class States:

@@ -1,7 +1,8 @@
 """One upstream's stored features: immutable shards, addressed by audio content and span.
 
 A shard is `NAME.npy`, shaped `(states, rows, width)`, and `NAME.table`, which says whose rows
-they are. The table is written second, so a shard without one was never finished. Both are sealed.
+they are. The table is written second, so a shard without one was never finished. Both end in a
+checksum.
 """
 
 import io
@@ -18,11 +19,11 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
-from ...tasks.files import remove_scratch, stamp
-from ...tasks.index import AUDIO_KEY
-from ...tasks.progress import progress, say
-from ...tasks.sealed import is_intact, recall, sealed
-from ...tasks.threads import map_ahead, num_cores
+from ..._utils.checksums import checksummed, is_intact, read_intact
+from ..._utils.files import remove_scratch, stamp
+from ..._utils.progress import progress, say
+from ..._utils.threads import map_ahead, num_cores
+from ...tasks.audio.index import AUDIO_KEY
 from .space import SHARD_FILE
 
 _SHARD_BYTES = 256 << 20
@@ -79,7 +80,7 @@ class Store:
         tables = {}
         for path in sorted(self.folder.glob("*.table")):
             shard = self._version(path.stem)
-            if shard[1] and _verdicts.get(shard, True) and (table := recall(path)):
+            if shard[1] and _verdicts.get(shard, True) and (table := read_intact(path)):
                 tables[path.stem] = table
         return tables
 
@@ -116,7 +117,7 @@ class Store:
         values = torch.cat([values for _, values, _ in pending], dim=1).contiguous()
         # numpy has no bf16, so those bits travel as int16.
         bits = (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).numpy()
-        with sealed(self.folder / f"{name}.npy") as file:
+        with checksummed(self.folder / f"{name}.npy") as file:
             # np.save would copy the array in parts for a file that is not the system's own.
             npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(bits))
             file.write(bits.data)
@@ -126,7 +127,7 @@ class Store:
             rows.append((*key, first_row, window.shape[1], cost_seconds, name))
             first_row += window.shape[1]
         pl.DataFrame(rows, _INDEX_SCHEMA, orient="row").write_parquet(table := io.BytesIO())
-        with sealed(self.folder / f"{name}.table") as file:
+        with checksummed(self.folder / f"{name}.table") as file:
             file.write(table.getvalue())
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ... import UserError
-from ..config import Config
+from ..config.keys import Config
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ...leaderboard.record import read_result
+from ...leaderboard.record.storage import read_result
 from ...upstreams.sources.located import fingerprint
-from ..config import Config
+from ..config.keys import Config
 
 METHOD = "anchors-1"
 """Give it a new number whenever the times would change."""

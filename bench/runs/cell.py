@@ -7,15 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...leaderboard.layout import ATTRIBUTION_FILE, RESULT_FILE
-from ...leaderboard.record import LOGISTICS_KEYS, read_result
+from ..._utils.files import digest, remove_scratch, write_json
+from ...leaderboard.record.layout import ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record.storage import LOGISTICS_KEYS, read_result
 from ...tasks.augmentation import FOLDER_KEYS
-from ...tasks.files import digest, remove_scratch, write_json
 from ...upstreams import Card
 from ...upstreams.sources import is_plugin
-from ..config import Config
+from ..config.keys import Config
+from ..config.settings import flatten
 from ..heads import HeadKind
-from ..settings import flatten
 from .status import Slot, is_whole
 
 

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from ...tasks.definitions import TASKS
-from ...tasks.transcripts import MONO_RUNS
-from ..config import Config
-from ..settings import flatten
+from ...tasks.protocol.transcripts import MONO_RUNS
+from ..config.keys import Config
+from ..config.settings import flatten
 
 # An entrant chooses the upstream and the learning rate. These are to stay as a blank config's.
 _FIXED = ("layers", "tuning", "pca", "units", "augment", "augmentation", "head_options")

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError, upstreams
-from ...leaderboard.record import Result, num_outputs, scored_lyrics
-from ...leaderboard.runs import read_checked_result
+from ...leaderboard.ranking.runs import read_checked_result
+from ...leaderboard.record.storage import Result, num_outputs, scored_lyrics
 from ...upstreams.upstream import Upstream, runs_on
-from ..config import Config
+from ..config.keys import Config
+from ..config.resolution import resolve, stored_settings
+from ..config.settings import Settings, flatten, only
+from ..config.trust import check_trusted
 from ..heads import head_of
-from ..resolution import resolve, stored_settings
-from ..settings import Settings, flatten, only
 from ..training.learner import Learner
 from ..training.ranks import choose_device
-from .trust import check_trusted
 
 # Where the run's author kept things says nothing about this machine.
 _LOCAL_KEYS = ("device", "devices", "feed", "cache.dir", "cache.max_gb")

@@ -13,15 +13,15 @@ import yaml
 from safetensors.torch import save_file
 
 from ... import __version__
-from ...leaderboard import layout, record
-from ...leaderboard.facts import DataFacts, TaskFacts, TrainingFacts, UpstreamFacts
+from ..._utils.files import atomic
+from ...leaderboard.record import layout, storage
+from ...leaderboard.record.schema import DataFacts, TaskFacts, TrainingFacts, UpstreamFacts
 from ...tasks.definitions import TASKS
-from ...tasks.files import atomic
-from ...tasks.protocol import TaskData
+from ...tasks.protocol.task_data import TaskData
+from ..config.settings import LOCAL_KEYS, UNRECORDED_KEYS
 from ..features.feeds import Feed
-from ..settings import LOCAL_KEYS, UNRECORDED_KEYS
+from ..objectives.classification import objective_of
 from ..training.learner import Learner
-from ..training.objective import objective_of
 from .cell import Cell
 from .recipe import departures
 from .variants import variant
@@ -51,8 +51,8 @@ def write_results(
     upstream = feed.upstream.facts() | cell.description
     upstream |= {"variant": variant(cell, feed.upstream), "candidates": cell.candidates_fingerprint}
     progress = learner.progress
-    result: record.Result = {
-        "format": record.FORMAT,
+    result: storage.Result = {
+        "format": storage.FORMAT,
         "id": cell.id,
         "run_dir": str(cell.run_dir),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -71,7 +71,7 @@ def write_results(
         },
         "environment": {"versions": versions(), "hardware": hardware(feed.upstream.device)},
     }
-    record.write_run(cell.run_dir, result, scores)
+    storage.write_run(cell.run_dir, result, scores)
 
 
 def _task_facts(cell: Cell, data: TaskData) -> TaskFacts:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ... import UserError
-from ...leaderboard.layout import RESULT_FILE, WEIGHTS_FILE, scores_path
-from ...tasks.files import stamp, write_json
-from ..errors import reason
-from ..locks import is_locked
+from ..._utils.errors import reason
+from ..._utils.files import stamp, write_json
+from ..._utils.locks import is_locked
+from ...leaderboard.record.layout import RESULT_FILE, WEIGHTS_FILE, scores_path
 
 STATES = ("done", "running", "pending", "failed")
 SLURM_FOLDER = ".slurm"

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from filelock import FileLock
 
-from ...leaderboard.layout import ATTRIBUTION_FILE, RESULT_FILE
-from ...leaderboard.record import read_result
-from ...tasks.progress import say
+from ..._utils.progress import say
+from ...leaderboard.record.layout import ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record.storage import read_result
 from ...upstreams.sources import locate
 from ...upstreams.upstream import Upstream
 from ..features.probe import same_probe, save_probe

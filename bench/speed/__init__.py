@@ -8,9 +8,9 @@ from typing import Any
 
 from ... import UserError
 from ...tasks import DEMO_MANIFEST
-from ..arguments import gather
+from ..config.arguments import gather
+from ..config.settings import only
 from ..runs.results import hardware
-from ..settings import only
 from .attribution import time_attribution
 from .cold_runs import time_cold_run
 from .commands import time_commands

@@ -7,12 +7,12 @@ import torch
 from captum.attr import LayerIntegratedGradients
 from torch import Tensor, nn
 
+from ..._utils.progress import say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import say
 from ..attribution import gradients
 from ..features.states import States, encode
+from ..heads.downstream import System
 from ..runs.restore import restore
-from ..training.system import System
 from .subject import Subject
 from .timing import Row, row, seconds_of
 

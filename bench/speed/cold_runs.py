@@ -1,8 +1,8 @@
 """A whole run from an empty cache, beside s3prl, which pays for the upstream in every epoch."""
 
+from ..._utils.progress import duration, say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import duration, say
-from ...tasks.protocol import prepare
+from ...tasks.protocol.task_data import prepare
 from ...upstreams.seeding import seeded
 from ..training.schedule import schedule_of
 from .s3prl_step import BATCH_SIZE, S3prlStep

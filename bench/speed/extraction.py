@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import upstreams
+from ..._utils.progress import say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import say
-from ...tasks.sampling import shuffled
+from ...tasks.protocol.sampling import shuffled
 from ...upstreams.upstream import Upstream
 from .ceiling import operations, peak_operations_per_second
 from .subject import Subject

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ... import upstreams
-from ...tasks.progress import say
-from ..config import Config
+from ..._utils.memory import keep_freed_memory, watched_memory
+from ..._utils.progress import say
+from ..config.keys import Config
+from ..config.resolution import resolve
 from ..features.states import States
 from ..heads import head_of
-from ..memory import keep_freed_memory, watched_memory
-from ..resolution import resolve
 from ..training.learner import Learner
 from ..training.ranks import choose_device
 from .s3prl_step import BATCH_SIZE, S3prlStep

@@ -2,9 +2,9 @@
 
 import soundfile
 
+from ..._utils.progress import duration, say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.progress import duration, say
-from ...tasks.sampling import shuffled
+from ...tasks.protocol.sampling import shuffled
 from .subject import Subject
 from .timing import Row, lidbench, python, row, seconds_of
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...upstreams.checkpoint import TRAINING_OVERRIDES, quiet
 from ...upstreams.contract import Stream
 from ...upstreams.sources.s3prl_shim import import_hub
-from ..config import Config
+from ..config.keys import Config
 from ..heads import head_of
 from ..training.ranks import choose_device
 

@@ -11,16 +11,16 @@ import transformers
 from torch import Tensor
 
 from ... import UserError, upstreams
-from ...tasks.progress import say
-from ...tasks.protocol import prepare
+from ..._utils.progress import say
+from ...tasks.protocol.task_data import prepare
 from ...upstreams.checkpoint import quiet
 from ...upstreams.fast.encoder import PackedEncoder
 from ...upstreams.fast.whisper import PackedWhisper
 from ...upstreams.sources.hub import on_disk
 from ...upstreams.sources.located import UnavailableError
-from ..config import Config
-from ..resolution import resolve
-from ..settings import Settings
+from ..config.keys import Config
+from ..config.resolution import resolve
+from ..config.settings import Settings
 from ..training.ranks import choose_device
 from .stand_ins import ARCHITECTURES, save_stand_in
 from .timing import lidbench

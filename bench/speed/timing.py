@@ -10,7 +10,7 @@ from typing import TypedDict, TypeVar
 
 import torch
 
-from ..errors import RunError
+from ..._utils.errors import RunError
 
 Output = TypeVar("Output")
 

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...tasks.protocol import TaskData
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.seeding import seeded
 from ..features.feeds import Feed
+from ..heads.downstream import System
 from .learner import Learner
 from .scoring import scoring_batches
-from .system import System
 
 
 def fit_transforms(learner: Learner, feed: Feed, data: TaskData) -> None:

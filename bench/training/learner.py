@@ -9,15 +9,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ... import UserError
-from ...leaderboard.facts import Epoch
-from ...leaderboard.layout import WEIGHTS_FILE
-from ...tasks.progress import say
-from ...tasks.sealed import is_intact, sealed
+from ..._utils.checksums import checksummed, is_intact
+from ..._utils.progress import say
+from ...leaderboard.record.layout import WEIGHTS_FILE
+from ...leaderboard.record.schema import Epoch
 from ...upstreams.seeding import seeded
 from ...upstreams.upstream import Upstream
-from ..config import Config
+from ..config.keys import Config
 from ..heads import HeadKind
-from .system import System
+from ..heads.downstream import System
 from .tuning import set_training, unfreeze
 
 
@@ -128,7 +128,7 @@ class Learner(nn.Module):
             "optimizer": self.optimizer.state_dict(),
             "progress": asdict(self.progress),
         }
-        with sealed(path) as file:
+        with checksummed(path) as file:
             torch.save(state, file)
 
     def resume(self, path: Path) -> None:

@@ -22,16 +22,16 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from ...leaderboard.facts import Epoch
-from ...tasks.progress import progress
-from ...tasks.protocol import TaskData
+from ..._utils.errors import RunError
+from ..._utils.progress import progress
+from ...leaderboard.record.schema import Epoch
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.seeding import seed_torch, seeded
-from ..errors import RunError
 from ..features.feeds import Feed
 from ..features.states import States
+from ..objectives.classification import objective_of
 from . import ranks
 from .learner import Learner
-from .objective import objective_of
 from .schedule import Step, schedule_of
 from .scoring import score
 

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from ... import UserError
-from ..workers import NUM_RANKS_VARIABLE, RENDEZVOUS_VARIABLE
+from ..._utils.workers import NUM_RANKS_VARIABLE, RENDEZVOUS_VARIABLE
 
 
 def choose_device(name: str) -> torch.device:

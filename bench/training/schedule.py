@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import UserError
-from ...tasks.protocol import TaskData
-from ...tasks.sampling import TwoLevelSampler, shuffled
-from ..config import Config
+from ...tasks.protocol.sampling import TwoLevelSampler, shuffled
+from ...tasks.protocol.task_data import TaskData
+from ..config.keys import Config
 from . import ranks
 
 

@@ -10,8 +10,8 @@ import torch
 from ...upstreams.contract import batches_within
 from ..features.feeds import Feed
 from ..features.states import States
+from ..heads.downstream import System
 from . import ranks
-from .system import System
 
 
 class Loss(NamedTuple):

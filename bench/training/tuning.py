@@ -12,7 +12,7 @@ from ... import UserError
 from ...upstreams.contract import probe_wave
 from ...upstreams.fast.encoder import PackedEncoder
 from ...upstreams.upstream import Upstream
-from ..config import Config
+from ..config.keys import Config
 
 _QUERY_AND_VALUE = r"(.*\.)?(q_proj|v_proj|linear_q|linear_v|query|value)"
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ..._utils.files import digest
 from ..audio import SAMPLE_RATE
-from ..files import digest
 from . import FOLDS, SPEED_PERCENTS, AugmentationSpec, Span, effects
 from .sources import MAX_RESPONSE_SECONDS, open_sources
 

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 
 from ... import UserError
+from ..._utils.files import digest
 from .. import audio
 from ..audio import SAMPLE_RATE
+from ..audio.index import AUDIO_KEY, index_audio
 from ..corpora.common import files_under
-from ..files import digest
-from ..index import AUDIO_KEY, index_audio
-from ..tables import refuse
+from ..manifest.tables import refuse
 from . import AugmentationSpec, Span
 from .rooms import simulated_room
 from .synthesis import generated_music, generated_noise

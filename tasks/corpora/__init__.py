@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from . import layouts, output
 from .layouts import CORPORA
 from .output import shared_files

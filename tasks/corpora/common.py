@@ -10,9 +10,9 @@ import polars as pl
 import soundfile
 
 from ... import UserError
+from ..._utils.files import read_text, stamp
 from .. import audio
-from ..files import read_text, stamp
-from ..manifest import Corpus, to_clips
+from ..manifest.reader import Corpus, to_clips
 
 Row = dict[str, Any]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest import Corpus
-from ..tables import read_columns, refuse
+from ..manifest.reader import Corpus
+from ..manifest.tables import read_columns, refuse
 from .common import assemble, folders_holding, numbered_lines
 
 LAYOUT = "<locale>/{train,dev,test}.tsv or validated.tsv, and <locale>/clips/"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO
 
 from ... import UserError
-from ..files import atomic, digest
-from ..manifest import Corpus
-from ..progress import say
+from ..._utils.files import atomic, digest
+from ..._utils.progress import say
+from ..manifest.reader import Corpus
 from .common import Row, assemble, file_stamp, folders_holding, numbered_lines
 
 LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/"

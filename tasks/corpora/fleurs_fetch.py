@@ -11,10 +11,10 @@ import huggingface_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from ... import UserError
-from .. import labels
-from ..files import atomic, digest, read_text, write_json
-from ..manifest import Corpus
-from ..progress import progress, say
+from ..._utils.files import atomic, digest, read_text, write_json
+from ..._utils.progress import progress, say
+from ..manifest import labels
+from ..manifest.reader import Corpus
 from . import fleurs
 from .common import Row, assemble, length_seconds
 

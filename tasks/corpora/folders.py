@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from .common import assemble, files_under, role, split_names, subfolders
 
 LAYOUT = "audio under two or more of <language>/, <split>/<language>/ or <language>/<split>/"

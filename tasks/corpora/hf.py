@@ -5,8 +5,8 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from .. import labels
-from ..manifest import Corpus
+from ..manifest import labels
+from ..manifest.reader import Corpus
 from . import fleurs, hf_rows, ml_superb2
 from .common import assemble, split_names
 from .hf_rows import AUDIO, CONFIG, ORIGIN, PART

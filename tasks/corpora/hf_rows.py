@@ -18,9 +18,9 @@ import soundfile
 from filelock import FileLock
 
 from ... import UserError
+from ..._utils.files import atomic, digest
+from ..._utils.progress import progress
 from .. import audio
-from ..files import atomic, digest
-from ..progress import progress
 from .common import file_stamp, files_under, role, subfolders
 from .output import write_once
 

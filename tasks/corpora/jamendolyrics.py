@@ -6,9 +6,9 @@ import unicodedata
 from pathlib import Path
 
 from ... import UserError
-from ..files import read_text
-from ..manifest import Corpus
-from ..tables import read_columns
+from ..._utils.files import read_text
+from ..manifest.reader import Corpus
+from ..manifest.tables import read_columns
 from .common import Row, assemble, files_under
 from .output import write_once
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from . import pipes
 from .common import Row, assemble, folders_holding, numbered_lines, split_names
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ... import UserError
-from ..manifest import Corpus, read_manifest
+from ..manifest.reader import Corpus, read_manifest
 
 _MODULES = {
     "slingua": "slingua",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from . import pipes
 from .common import Row, assemble, split_names
 

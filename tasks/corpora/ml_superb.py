@@ -4,8 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 from ... import UserError
-from ..manifest import Corpus
-from ..progress import progress
+from ..._utils.progress import progress
+from ..manifest.reader import Corpus
 from .common import Row, assemble, folders_holding, length_seconds, numbered_lines
 
 LAYOUT = "<source>/<language>/transcript_10min_train.txt, three more such lists, and wav/"

@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from . import hf_rows
 from .common import assemble
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import xxhash
 
 from ... import UserError
-from ..files import atomic, home, read_text, write_json
-from ..manifest import Corpus, write_manifest
+from ..._utils.files import atomic, home, read_text, write_json
+from ..manifest.reader import Corpus, write_manifest
 from .layouts import MANIFEST_NAMES
 
 FILES_FOLDER = "files"

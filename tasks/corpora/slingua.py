@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from .common import Row, assemble, files_under, length_seconds, numbered_lines
 from .slingua_vocals import vocal_spans
 

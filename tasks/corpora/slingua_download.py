@@ -11,10 +11,10 @@ import numpy as np
 import soundfile
 
 from ... import UserError
+from ..._utils.files import atomic, read_text, write_json
+from ..._utils.progress import progress, say
+from ..._utils.threads import map_ahead
 from .. import audio
-from ..files import atomic, read_text, write_json
-from ..progress import progress, say
-from ..threads import map_ahead
 from . import slingua
 
 VIDEO_URL = "https://www.youtube.com/watch?v={}"

@@ -9,8 +9,8 @@ import msgspec
 import polars as pl
 
 from ... import UserError
-from ..files import digest
-from ..sealed import recall, remember
+from ..._utils.checksums import read_intact, write_cache
+from ..._utils.files import digest
 from .common import file_stamp
 from .output import shared_files
 
@@ -38,9 +38,9 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     if path is None:
         return pl.DataFrame(schema=_SCHEMA)
     stored = shared_files() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
-    if not (kept := recall(stored)):
+    if not (kept := read_intact(stored)):
         _parse(path, threshold).write_parquet(buffer := io.BytesIO())
-        remember(stored, kept := buffer.getvalue())
+        write_cache(stored, kept := buffer.getvalue())
     every_song = pl.read_parquet(kept)
     songs = every_song.filter(pl.col("id").is_in(list(videos)))
     if songs.is_empty():

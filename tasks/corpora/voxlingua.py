@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from ..manifest import Corpus
+from ..manifest.reader import Corpus
 from .common import assemble, files_under, subfolders
 
 LAYOUT = "<language>/<video id>__U__S0---<start>-<end>.wav, and the same under dev/"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import polars as pl
 
 from ... import UserError
-from ..files import digest
-from ..tables import read_columns
-from ..times import with_seconds
+from ..._utils.files import digest
+from ..manifest.tables import read_columns
+from ..manifest.times import with_seconds
 from .text import Word, plain, read_lyrics, split_words
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
-from ..files import read_text
+from ..._utils.files import read_text
 
 _MAX_FILE_BYTES = 2_000_000
 _MAX_HEADING_CHARACTERS = 200

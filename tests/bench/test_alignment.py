@@ -23,11 +23,11 @@ from lidbench.bench import align, fuse, predict, run, sweep
 from lidbench.bench.alignment import formats, separation
 from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
 from lidbench.bench.cli import main
-from lidbench.leaderboard.record import read_scores
-from lidbench.leaderboard.site import build_site
+from lidbench.leaderboard.record.storage import read_scores
+from lidbench.leaderboard.site.build import build_site
 from lidbench.tasks import audio
 from lidbench.tasks.lyrics.text import read_lyrics
-from lidbench.tasks.manifest import read_manifest
+from lidbench.tasks.manifest.reader import read_manifest
 
 SHORT = {"epochs": 1, "batches_per_epoch": 2, "accumulate": 2, "batch_size": 2}
 LYRICS = '[Verse]\n"Abba" =ba, 中\n\nbab 7 aa\n'

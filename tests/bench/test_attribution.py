@@ -12,8 +12,8 @@ from tiny_models import save_tiny
 
 from lidbench.bench import attribute, run
 from lidbench.bench.attribution import gradients, probes
+from lidbench.bench.heads.downstream import System
 from lidbench.bench.runs.restore import restore
-from lidbench.bench.training.system import System
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 10, "train.batch_size": 8, "train.lr": 0.01}
 

@@ -7,13 +7,13 @@ import torch
 from helpers import log_probabilities, spy, tone, write_audio
 
 from lidbench.bench import attribute, predict, run, sweep
-from lidbench.bench.arguments import gather
+from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.resolution import resolve
+from lidbench.bench.heads import downstream as system
 from lidbench.bench.heads.masking import spec_augment
-from lidbench.bench.resolution import resolve
 from lidbench.bench.runs.cell import experiment
-from lidbench.bench.training import system
-from lidbench.leaderboard.rows import to_rows
-from lidbench.leaderboard.runs import load_runs
+from lidbench.leaderboard.ranking.rows import to_rows
+from lidbench.leaderboard.ranking.runs import load_runs
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 2, "train.batch_size": 8}
 TRAIN_CLIPS, OTHER_CLIPS = 24, 15

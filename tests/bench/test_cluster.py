@@ -73,7 +73,7 @@ def test_ctrl_c_while_waiting_says_how_to_stop_the_jobs(toy, install, monkeypatc
     install("sbatch", SBATCH)
     install("srun")
     answers = [set(), KeyboardInterrupt]
-    monkeypatch.setattr("lidbench.bench.sweeps.slurm.queued_jobs", Mock(side_effect=answers))
+    monkeypatch.setattr("lidbench.bench.execution.slurm.queued_jobs", Mock(side_effect=answers))
     with pytest.raises(KeyboardInterrupt):
         run(QUICK, data=toy, launcher="slurm")
     assert "scancel 1 2" in capsys.readouterr().err

@@ -1,9 +1,9 @@
 import pytest
 
 from lidbench import UserError
-from lidbench.bench.arguments import gather, packaged_configs
-from lidbench.bench.resolution import resolve
-from lidbench.bench.sweeps.grid import expand_grid
+from lidbench.bench.config.arguments import gather, packaged_configs
+from lidbench.bench.config.resolution import resolve
+from lidbench.bench.execution.grid import expand_grid
 
 BASE = {"data": "corpus.csv", "upstream": "wavlm-large"}
 

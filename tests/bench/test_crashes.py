@@ -22,15 +22,15 @@ from helpers import log_probabilities, spy, tone, toy_manifest, write_audio
 from safetensors.torch import save_file
 
 from lidbench import UserError
+from lidbench._utils.checksums import checksummed, is_intact, read_intact
+from lidbench._utils.errors import reason
+from lidbench._utils.files import atomic, home
+from lidbench._utils.workers import call_in_workers
 from lidbench.bench import attribute, run, sweep
-from lidbench.bench.errors import reason
 from lidbench.bench.features import space, store
 from lidbench.bench.runs.status import statuses
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner
-from lidbench.bench.workers import call_in_workers
-from lidbench.tasks.files import atomic, home
-from lidbench.tasks.sealed import is_intact, recall, sealed
 
 QUICK = {"upstream": spy("Spectra"), "head": spy("Dropped")}
 QUICK |= {"train.epochs": 2, "train.batch_size": 8}
@@ -103,20 +103,20 @@ def test_a_sweep_killed_at_random_moments_resumes_to_the_unbroken_scores():
     assert (done.returncode, "8 kills in" in done.stdout) == (0, True), done.stderr
 
 
-def test_no_flipped_bit_or_cut_passes_a_seal(tmp_path):
+def test_no_flipped_bit_or_cut_passes_a_checksum(tmp_path):
     generator, path = random.Random(0), tmp_path / "file"
     for size in (0, 1, 8, 1000, (1 << 19) - 8, 1 << 19, (1 << 20) + 3):
         content = generator.randbytes(size)
-        with sealed(path) as file:
+        with checksummed(path) as file:
             file.write(content)
-        assert (is_intact(path), recall(path)) == (True, content)
+        assert (is_intact(path), read_intact(path)) == (True, content)
         whole = path.read_bytes()
         for _ in range(10):
             path.write_bytes(whole)
             flip(path, generator.random())
-            assert (is_intact(path), recall(path)) == (False, None)
+            assert (is_intact(path), read_intact(path)) == (False, None)
             path.write_bytes(whole[: generator.randrange(len(whole))])
-            assert (is_intact(path), recall(path)) == (False, None)
+            assert (is_intact(path), read_intact(path)) == (False, None)
 
 
 @pytest.mark.parametrize(

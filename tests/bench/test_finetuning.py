@@ -13,8 +13,8 @@ from tiny_models import PRE_NORM, save_tiny
 
 from lidbench import UserError
 from lidbench.bench import run
+from lidbench.bench.heads.downstream import System
 from lidbench.bench.training import learner as learner_module
-from lidbench.bench.training.system import System
 from lidbench.upstreams.upstream import Upstream
 
 ONE_STEP = {"epochs": 1, "batch_size": 24, "upstream_lr": 1e-2}

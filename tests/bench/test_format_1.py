@@ -15,14 +15,15 @@ from helpers import DEMO
 
 from lidbench import UserError
 from lidbench.bench import run
-from lidbench.bench.arguments import gather
-from lidbench.bench.prediction import predict
-from lidbench.bench.resolution import resolve
+from lidbench.bench.api.prediction import predict
+from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.resolution import resolve
+from lidbench.bench.config.settings import LOCAL_KEYS
 from lidbench.bench.runs.cell import slot_of
-from lidbench.bench.settings import LOCAL_KEYS
-from lidbench.leaderboard import record, rows
-from lidbench.leaderboard.compare import compare
-from lidbench.leaderboard.site import build_site
+from lidbench.leaderboard.ranking import rows
+from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.record import storage
+from lidbench.leaderboard.site.build import build_site
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 LINEAR, FUSED = FIXTURES / "linear", FIXTURES / "fused"
@@ -46,7 +47,7 @@ def test_compare_gives_the_stored_figures():
 
 @pytest.mark.parametrize("run_dir", [LINEAR, FUSED], ids=lambda path: path.name)
 def test_predict_gives_the_stored_scores(run_dir):
-    stored = record.read_scores(run_dir, "test_unseen_voices")[::12]
+    stored = storage.read_scores(run_dir, "test_unseen_voices")[::12]
     paths = [path.replace("/corpora/demo", str(DEMO)) for path in stored["path"]]
     for row, found in zip(stored.iter_rows(named=True), predict(run_dir, paths), strict=True):
         assert found["language"] == row["predicted"]
@@ -55,7 +56,7 @@ def test_predict_gives_the_stored_scores(run_dir):
 
 
 def test_its_config_finds_the_run_again(tmp_path):
-    stored = record.read_result(LINEAR)
+    stored = storage.read_result(LINEAR)
     folder = shutil.copytree(LINEAR, tmp_path / "runs" / f"lid-fbank-linear-{stored['id'][:12]}")
     again = run(folder / "config.yaml", data=DEMO / "manifest.csv")
     assert again == stored | {"run_dir": str(folder)}
@@ -63,7 +64,7 @@ def test_its_config_finds_the_run_again(tmp_path):
 
 def test_a_key_added_since_makes_no_second_row():
     """If this fails, give the new key the default None, or list its default in `rows.UNSAID`."""
-    stored = record.read_result(LINEAR)
+    stored = storage.read_result(LINEAR)
     today = asdict(resolve(gather([LINEAR / "config.yaml"], {})))
     assert rows.system_key(stored | {"config": today}) == rows.system_key(stored)
 

@@ -13,13 +13,13 @@ from helpers import log_probabilities, spy
 from leaderboard.synthetic import LANGUAGES, clip_table, make_run
 
 from lidbench import UserError
+from lidbench._utils.files import home
 from lidbench.bench import attribute, fuse, predict, run
 from lidbench.bench.cli import main
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.exports import ranked_rows
-from lidbench.leaderboard.overall import overall
-from lidbench.leaderboard.site import build_site
-from lidbench.tasks.files import home
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.ranking.overall import overall
+from lidbench.leaderboard.site.build import build_site
+from lidbench.leaderboard.site.exports import ranked_rows
 
 SPLITS = {"dev": clip_table(150, split="dev"), "test": clip_table()}
 HEARD = {"data.splits.dev.speakers_seen_in_train": 30}

@@ -4,9 +4,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from lidbench.bench.fusion.gaussian import fit_backend, fit_prior
-from lidbench.bench.fusion.logistic import fit_mix
-from lidbench.bench.fusion.model import fit_fuser
+from lidbench.bench.systems.fusion.gaussian import fit_backend, fit_prior
+from lidbench.bench.systems.fusion.logistic import fit_mix
+from lidbench.bench.systems.fusion.model import fit_fuser
 
 
 def draw(truth, skill, seed, size=6):

@@ -8,9 +8,9 @@ from helpers import toy_rows
 
 from lidbench import upstreams
 from lidbench.bench import predict, sweep
-from lidbench.bench.arguments import gather
-from lidbench.bench.resolution import resolve
-from lidbench.tasks.manifest import read_manifest
+from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.resolution import resolve
+from lidbench.tasks.manifest.reader import read_manifest
 
 TYPED = {"deu": "no", "eng": "nan", "fra": "na"}
 STANDARD = {"no": "nor", "nan": "nan", "na": "nau"}

@@ -18,24 +18,24 @@ from typer.testing import CliRunner
 
 from lidbench import UserError
 from lidbench.bench import attribute, fuse, predict, run, sweep
-from lidbench.bench.arguments import gather
 from lidbench.bench.attribution import gradients
 from lidbench.bench.cli import app
+from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.resolution import resolve
 from lidbench.bench.ctc.recogniser import open_recogniser
-from lidbench.bench.resolution import resolve
+from lidbench.bench.execution.grid import expand_grid
 from lidbench.bench.runs.recipe import departures
-from lidbench.bench.sweeps.grid import expand_grid
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner
 from lidbench.bench.training.schedule import schedule_of
-from lidbench.leaderboard import site
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.compare import compare
-from lidbench.leaderboard.ml_superb import FIGURES, published_pool
-from lidbench.leaderboard.record import read_scores
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.ranking.ml_superb import FIGURES, published_pool
+from lidbench.leaderboard.record.storage import read_scores
+from lidbench.leaderboard.site import build as site
 from lidbench.tasks.audio import read
-from lidbench.tasks.protocol import prepare
-from lidbench.tasks.transcripts import MONO_RUNS
+from lidbench.tasks.protocol.task_data import prepare
+from lidbench.tasks.protocol.transcripts import MONO_RUNS
 
 SHORT = {"epochs": 1, "batches_per_epoch": 2, "accumulate": 2, "batch_size": 2}
 LISTS = {"10min_train": [1, 97], "1h_train": [1, 97, 2], "10min_dev": [3], "10min_test": [4, 5]}
@@ -127,7 +127,7 @@ def test_only_the_rate_may_change(key):
 
 def test_a_part_of_the_release_is_not_the_release(release, runs, monkeypatch):
     assert "the data is not the ML-SUPERB release" in runs["lid-10min"]["task"]["departures"]
-    monkeypatch.setattr("lidbench.tasks.protocol._ML_SUPERB_LANGUAGES", 2)
+    monkeypatch.setattr("lidbench.tasks.protocol.task_data._ML_SUPERB_LANGUAGES", 2)
     whole = short_run(release, "ml-superb-lid-10min")
     assert not any("release" in departure for departure in whole["task"]["departures"])
 

@@ -12,10 +12,10 @@ from helpers import log_probabilities, spy
 from safetensors.torch import load_file
 from tiny_models import save_tiny
 
+from lidbench._utils.threads import map_ahead
 from lidbench.bench import run
 from lidbench.bench.features import feeds
 from lidbench.bench.training import loop
-from lidbench.tasks.threads import map_ahead
 from lidbench.upstreams.upstream import Upstream
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 3, "train.batch_size": 8}

@@ -12,11 +12,11 @@ from sklearn.metrics import accuracy_score, f1_score
 from tiny_models import save_tiny
 
 from lidbench import UserError
+from lidbench._utils.errors import RunError
+from lidbench._utils.files import home
 from lidbench.bench import predict, run
-from lidbench.bench.errors import RunError
 from lidbench.bench.features import space
 from lidbench.tasks import DEMO_MANIFEST
-from lidbench.tasks.files import home
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 3, "train.batch_size": 8}
 TOY_CLIPS = 39

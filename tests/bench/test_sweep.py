@@ -9,10 +9,10 @@ import pytest
 import torch
 from helpers import log_probabilities, spy, toy_rows, write_rows
 
+from lidbench._utils.files import home
 from lidbench.bench import run, sweep
 from lidbench.bench.features import space
 from lidbench.bench.runs.status import statuses
-from lidbench.tasks.files import home
 from lidbench.upstreams import register
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 3, "train.batch_size": 8}
@@ -165,7 +165,7 @@ def test_dry_run_and_fetch_only_train_nothing(toy, seen, monkeypatch):
 # Saves at every chance, in the workers too, so that a kill always finds something to resume.
 EAGER_SAVING = """
 import sys
-if "lidbench.bench.workers" in sys.orig_argv:
+if "lidbench._utils.workers" in sys.orig_argv:
     from lidbench.bench.features import store
     from lidbench.bench.training import loop
     from lidbench.upstreams import upstream

@@ -6,8 +6,8 @@ import pytest
 from helpers import spy
 
 from lidbench.bench import run, sweep
+from lidbench.bench.execution import local
 from lidbench.bench.runs.status import statuses
-from lidbench.bench.sweeps import local
 
 
 @pytest.fixture

@@ -15,13 +15,13 @@ from sklearn.metrics import adjusted_rand_score
 from torch.testing import assert_close
 
 from lidbench import UserError
+from lidbench._utils.files import home
 from lidbench.bench import predict, run, sweep
-from lidbench.bench.config import Config
+from lidbench.bench.config.keys import Config
+from lidbench.bench.features.transforms import build_transforms, check_fittable, units
 from lidbench.bench.heads.linear import Linear
 from lidbench.bench.heads.shared import SharedHead
 from lidbench.bench.heads.xvector import XVector
-from lidbench.bench.transforms import build_transforms, check_fittable, units
-from lidbench.tasks.files import home
 from lidbench.upstreams.contract import Stream
 
 JOINED = {"upstream": f"{spy('Spectra')}@1+fbank", "train.epochs": 3, "train.batch_size": 8}

@@ -12,12 +12,12 @@ import yaml
 from helpers import spy, write_rows
 
 from lidbench import UserError
-from lidbench.bench.arguments import gather
+from lidbench.bench.api.prediction import predict
 from lidbench.bench.cli import main
-from lidbench.bench.prediction import predict
-from lidbench.bench.resolution import resolve
-from lidbench.bench.runs.trust import check_trusted, trust
-from lidbench.bench.sweeps.grid import expand_grid
+from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.resolution import resolve
+from lidbench.bench.config.trust import check_trusted, trust
+from lidbench.bench.execution.grid import expand_grid
 from lidbench.upstreams import load, registry
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1" / "linear"

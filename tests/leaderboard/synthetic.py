@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 from scipy.special import log_softmax
 
-from lidbench.leaderboard import layout, record
-from lidbench.tasks.files import digest, write_json
+from lidbench._utils.files import digest, write_json
+from lidbench.leaderboard.record import layout, storage
 
 LANGUAGES = ("eng", "fra", "ita", "rus", "spa")
 
@@ -67,10 +67,10 @@ def make_run(
             if scores
             else made_up_scores(clips, level, name, config["seed"], languages)
         )
-        tables[split] = record.score_table(clips, found, languages)
+        tables[split] = storage.score_table(clips, found, languages)
     result = result_for(config, splits, languages, skill)
     result["metrics"] = {
-        split: record.summarise(table, languages) for split, table in tables.items()
+        split: storage.summarise(table, languages) for split, table in tables.items()
     }
     for key, value in (facts or {}).items():
         *parents, last = key.split(".")
@@ -79,7 +79,7 @@ def make_run(
             target = target[parent]
         target[last] = value
     run_dir = folder / digest([config, facts])
-    record.write_run(run_dir, result, tables)
+    storage.write_run(run_dir, result, tables)
     return run_dir
 
 
@@ -98,7 +98,7 @@ def result_for(config, splits, languages, skill):
         for n in range(1, 21)
     ]  # fmt: skip
     return {
-        "format": record.FORMAT, "id": digest(config), "run_dir": "/home/someone/runs/x",
+        "format": storage.FORMAT, "id": digest(config), "run_dir": "/home/someone/runs/x",
         "created": "2026-01-01T00:00:00Z", "config": config,
         "task": {
             "name": config["task"], "decision": "pooled",

@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 from lidbench import UserError, leaderboard
-from lidbench.leaderboard import record
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.compare import compare
-from lidbench.leaderboard.exports import ranked_rows
-from lidbench.leaderboard.overall import Column, overall, superb_scores
-from lidbench.leaderboard.privacy import without_folders
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.ranking.overall import Column, overall, superb_scores
+from lidbench.leaderboard.ranking.privacy import without_folders
+from lidbench.leaderboard.record import storage
+from lidbench.leaderboard.site.exports import ranked_rows
 
 from .synthetic import LANGUAGES, clip_table, made_up_scores, make_run, scores_predicting
 
@@ -29,7 +29,7 @@ def test_seeds_are_replicates_and_copies_are_not(tmp_path):
     make_run(tmp_path / ".trash", seed=3)
     (row,) = ranked_rows(load_board([tmp_path, tmp_path / "ann"]))
     assert row["seeds"] == 2
-    stored = [record.read_result(run)["metrics"]["test"]["accuracy"] for run in runs]
+    stored = [storage.read_result(run)["metrics"]["test"]["accuracy"] for run in runs]
     assert row["value"] == pytest.approx(np.mean(stored))
 
 
@@ -100,9 +100,11 @@ def test_a_task_ranks_by_its_own_metric_and_direction(tmp_path):
     for name, level in (("worse", 0.4), ("better", 0.2)):
         run_dir = make_run(tmp_path, name, facts={"task.metrics": {"cer": "lower"}})
         cer = np.random.default_rng(0).uniform(0, 2 * level, 300)
-        result = record.read_result(run_dir)
+        result = storage.read_result(run_dir)
         result["metrics"] = {"test": {"cer": np.average(cer, weights=lengths)}}
-        record.write_run(run_dir, result, {"test": clips.with_columns(cer=cer, cer_weight=lengths)})
+        storage.write_run(
+            run_dir, result, {"test": clips.with_columns(cer=cer, cer_weight=lengths)}
+        )
     better, worse = rows_of(tmp_path)
     assert (better["name"], better["rank_worst"]) == ("better", 1)
     assert better["low"] < better["value"] < better["high"] < worse["low"]
@@ -137,7 +139,7 @@ def edit_result(run_dir, change):
         lambda run: (run / "result.json").write_text("[]"),
         lambda run: (run / "scores" / "test.parquet").unlink(),
         lambda run: (run / "scores" / "test.parquet").write_bytes(b"PAR1"),
-        lambda run: record.read_scores(run, "test")[:9].write_parquet(run / "scores/test.parquet"),
+        lambda run: storage.read_scores(run, "test")[:9].write_parquet(run / "scores/test.parquet"),
         lambda run: edit_result(run, lambda r: r["upstream"].pop("parameters")),
         lambda run: edit_result(run, lambda r: r["training"].update(dev_loss=float("nan"))),
         lambda run: edit_result(run, lambda r: r["metrics"]["test"].update(accuracy="high")),

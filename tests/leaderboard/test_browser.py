@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from lidbench.leaderboard.site import build_site
+from lidbench.leaderboard.site.build import build_site
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
 

@@ -1,10 +1,10 @@
 import pytest
 
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.details import command
-from lidbench.leaderboard.exports import ranked_rows
-from lidbench.leaderboard.privacy import without_folders
-from lidbench.leaderboard.site import build_site
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.ranking.privacy import without_folders
+from lidbench.leaderboard.site.build import build_site
+from lidbench.leaderboard.site.details import command
+from lidbench.leaderboard.site.exports import ranked_rows
 
 from .synthetic import make_run
 

@@ -11,14 +11,15 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.bench.fusion.api import fuse
-from lidbench.leaderboard import layout, output, record
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.compare import compare
-from lidbench.leaderboard.details import command
-from lidbench.leaderboard.privacy import without_folders
-from lidbench.leaderboard.site import build_site
-from lidbench.tasks.files import write_json
+from lidbench._utils.files import write_json
+from lidbench.bench.api.fusion import fuse
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.ranking.privacy import without_folders
+from lidbench.leaderboard.record import layout, storage
+from lidbench.leaderboard.site import output
+from lidbench.leaderboard.site.build import build_site
+from lidbench.leaderboard.site.details import command
 
 from .synthetic import add_attribution, clip_table, make_run
 
@@ -55,7 +56,7 @@ def test_no_field_of_a_run_brings_a_path_or_markup_into_the_site(tmp_path):
         run_dir = make_run(tmp_path / "runs", name, splits={"test": clips}, languages=languages)
         add_attribution(run_dir, 13, 4, languages)
         rewrite(run_dir / layout.ATTRIBUTION_FILE, lambda found: found | {"target": label})
-        result = record.read_result(run_dir)
+        result = storage.read_result(run_dir)
         keys = ("source", "revision", "licence", "precision")
         result["upstream"] |= dict.fromkeys(keys, text) | {"pretrained_on": [label]}
         result["data"] |= {"name": "zelda", "notes": [f"See {text}"], "excluded": {text: 1}}
@@ -139,7 +140,7 @@ def with_dev(folder, name="fbank"):
 def test_a_split_name_leads_nowhere_outside_the_folder(tmp_path):
     run_dir, name = with_dev(tmp_path / "runs"), "../../../marker"
     shutil.copy(layout.scores_path(run_dir, "test"), tmp_path / "marker.parquet")
-    result, before = record.read_result(run_dir), (tmp_path / "marker.parquet").read_bytes()
+    result, before = storage.read_result(run_dir), (tmp_path / "marker.parquet").read_bytes()
     for splits in (result["metrics"], result["data"]["splits"]):
         splits[name] = splits.pop("test")
     write_json(run_dir / layout.RESULT_FILE, result)
@@ -165,13 +166,13 @@ def test_a_fusion_copies_no_linked_file_and_a_pipe_is_not_waited_for(tmp_path):
 
 def transcribing(run_dir, reference, metrics):
     """As a CTC run stores it: texts in the scores, and in the split's fingerprint."""
-    result, table = record.read_result(run_dir), record.read_scores(run_dir, "test")
+    result, table = storage.read_result(run_dir), storage.read_scores(run_dir, "test")
     result["task"] |= {"decision": "ctc", "metrics": metrics}
     result["data"]["splits"]["test"]["fingerprint"] = reference
     errors = pl.Series(np.linspace(0, 1, len(table)))
     table = table.drop("^logp_.*$").with_columns(reference=pl.lit(reference), cer=errors)
     table = table if "accuracy" in metrics else table.drop("predicted")
-    record.write_run(run_dir, result, {"test": table})
+    storage.write_run(run_dir, result, {"test": table})
     return run_dir
 
 

@@ -14,10 +14,10 @@ import soundfile
 from helpers import tone, write_audio
 
 from lidbench import UserError
-from lidbench.leaderboard import record, site
-from lidbench.leaderboard.board import load_board
-from lidbench.leaderboard.charts import contest_charts
-from lidbench.leaderboard.site import build_site
+from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.site import build as site
+from lidbench.leaderboard.site.build import build_site
+from lidbench.leaderboard.site.charts import contest_charts
 from lidbench.tasks import audio
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
@@ -129,7 +129,7 @@ def test_a_rebuild_reads_no_scores_and_keeps_other_rows_pages(tmp_path, monkeypa
     build_site([runs], out)
     (page,), before = (out / "rows").iterdir(), files_of(out)
     make_run(runs, "b", 4)
-    monkeypatch.delattr(record, "read_scores")
+    monkeypatch.delattr(storage, "read_scores")
     assert len(build_site([runs], out).rows) == 2
     assert files_of(out)[page] == before[page]
     add_attribution(first, states=5, peak=2)

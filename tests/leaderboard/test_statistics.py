@@ -4,8 +4,9 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
-from lidbench.leaderboard import record, statistics
-from lidbench.leaderboard.scores import Scores
+from lidbench.leaderboard.record import storage
+from lidbench.tasks.metrics import statistics
+from lidbench.tasks.metrics.scores import Scores
 
 from .synthetic import LANGUAGES, clip_table, made_up_scores
 
@@ -108,11 +109,11 @@ def test_holm_and_rank_ranges_by_hand():
 def test_the_jackknife_equals_scoring_without_each_speaker(metric):
     # In 7 speakers, three are alone in their language; the costs need every language to stay.
     clips = clip_table(90, 7 if metric in statistics.PROPORTIONS else 12)
-    table = record.score_table(clips, made_up_scores(clips, 1.0), LANGUAGES)
+    table = storage.score_table(clips, made_up_scores(clips, 1.0), LANGUAGES)
     group = table["speaker"].rank("dense").to_numpy().astype(int) - 1
     value, left_out = Scores(table, LANGUAGES).jackknife(metric, group)
-    assert value == pytest.approx(record.summarise(table, LANGUAGES)[metric])
-    without = [record.summarise(table.filter(group != g), LANGUAGES) for g in np.unique(group)]
+    assert value == pytest.approx(storage.summarise(table, LANGUAGES)[metric])
+    without = [storage.summarise(table.filter(group != g), LANGUAGES) for g in np.unique(group)]
     assert left_out == pytest.approx([metrics[metric] for metrics in without])
 
 

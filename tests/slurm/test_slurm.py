@@ -14,7 +14,7 @@ from helpers import log_probabilities, spy
 from lidbench import UserError
 from lidbench.bench import run, sweep
 from lidbench.bench.runs.status import statuses
-from lidbench.leaderboard.record import read_result
+from lidbench.leaderboard.record.storage import read_result
 
 pytestmark = pytest.mark.skipif(
     "LIDBENCH_TEST_CLUSTER" not in os.environ, reason="`make test-slurm` runs these"

@@ -6,9 +6,10 @@ import pytest
 from helpers import tone, toy_rows, write_audio, write_rows
 
 from lidbench import UserError
-from lidbench.tasks import audio, decoders
-from lidbench.tasks.index import index_audio, sort_out_audio
-from lidbench.tasks.manifest import read_manifest
+from lidbench.tasks import audio
+from lidbench.tasks.audio import decoders
+from lidbench.tasks.audio.index import index_audio, sort_out_audio
+from lidbench.tasks.manifest.reader import read_manifest
 
 
 def sweep(rate, seconds=4.0):

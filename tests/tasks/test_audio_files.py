@@ -9,7 +9,7 @@ from helpers import write_audio
 from scipy.signal import correlate
 
 from lidbench.tasks import audio
-from lidbench.tasks.decoders import AudioError
+from lidbench.tasks.audio.decoders import AudioError
 
 SECONDS = 3
 

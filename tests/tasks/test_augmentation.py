@@ -7,11 +7,11 @@ from helpers import TOY_PITCH_HZ, tone, toy_rows, write_audio, write_rows
 from scipy import signal
 
 from lidbench import UserError
+from lidbench._utils.files import home
 from lidbench.tasks import DEMO_MANIFEST
 from lidbench.tasks.augmentation import AugmentationSpec, Span, effects
 from lidbench.tasks.augmentation.rooms import shoebox_response
-from lidbench.tasks.files import home
-from lidbench.tasks.protocol import DataSpec, prepare
+from lidbench.tasks.protocol.task_data import DataSpec, prepare
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -5,8 +5,8 @@ from helpers import toy_rows, write_audio, write_rows
 from lidbench import UserError
 from lidbench.bench import run
 from lidbench.tasks import audio
-from lidbench.tasks.checking import check_corpus
-from lidbench.tasks.protocol import DataSpec, prepare
+from lidbench.tasks.protocol.checking import check_corpus
+from lidbench.tasks.protocol.task_data import DataSpec, prepare
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks.lyrics.metrics import onset_scores, transcript_scores
 from lidbench.tasks.lyrics.songs import read_onsets
 from lidbench.tasks.lyrics.text import parse_lyrics, plain, read_lyrics
+from lidbench.tasks.metrics.lyrics import onset_scores, transcript_scores
 
 
 def lines(text):

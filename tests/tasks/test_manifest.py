@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks import labels
-from lidbench.tasks.manifest import read_manifest, write_manifest
+from lidbench.tasks.manifest import labels
+from lidbench.tasks.manifest.reader import read_manifest, write_manifest
 
 CLEAN = """path,language,split,speaker,start,end
 a/1.wav,eng,train,s1,0.5,2.25

@@ -5,8 +5,8 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 from sklearn import metrics as sk
 
-from lidbench.tasks import detection
-from lidbench.tasks.metrics import classification
+from lidbench.tasks.metrics import detection
+from lidbench.tasks.metrics.classification import classification
 
 
 def random_scores(seed, trained=6, present=5, size=240):

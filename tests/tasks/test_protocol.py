@@ -7,11 +7,12 @@ import pytest
 from helpers import tone, toy_rows, write_audio, write_rows
 
 from lidbench import UserError
-from lidbench.tasks import DEMO_MANIFEST, sung_spans
-from lidbench.tasks.protocol import DataSpec, prepare
-from lidbench.tasks.sampling import TwoLevelSampler
-from lidbench.tasks.splits import complete_splits, subset
-from lidbench.tasks.windows import Windows
+from lidbench.tasks import DEMO_MANIFEST
+from lidbench.tasks.protocol.sampling import TwoLevelSampler
+from lidbench.tasks.protocol.splits import complete_splits, subset
+from lidbench.tasks.protocol.task_data import DataSpec, prepare
+from lidbench.tasks.protocol.windows import Windows
+from lidbench.tasks.vocals import sung_spans
 
 SLID = {"task": "slid", "train_seconds": 3, "eval_seconds": 60, "vocals": True}
 

@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks.error_rates import by_language, ctc_metrics, errors
-from lidbench.tasks.transcripts import Target
+from lidbench.tasks.metrics.error_rates import by_language, ctc_metrics, errors
+from lidbench.tasks.protocol.transcripts import Target
 
 ASR, LID, JOINT = Target(False, True), Target(True, False), Target(True, True)
 

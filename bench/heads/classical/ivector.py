@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ....tasks.progress import progress
+from ...._utils.progress import progress
 from .. import Batches
 from ..backends import BACKENDS
 from .options import check_choice, check_positive

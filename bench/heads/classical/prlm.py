@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .... import UserError
-from ....tasks.progress import progress
+from ...._utils.progress import progress
 from ....upstreams.contract import Stream
 from .. import Batches
 from ..scale import Scale

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....tasks.progress import progress
+from ...._utils.progress import progress
 from ....upstreams.fast import onednn
-from ...transforms.units import uniform_sample
+from ...features.transforms.units import uniform_sample
 from .. import Batches
 from .options import check_positive
 

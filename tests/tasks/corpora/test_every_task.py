@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from lidbench.bench.resolution import resolve
+from lidbench.bench.config.resolution import resolve
 from lidbench.tasks.definitions import TASKS
-from lidbench.tasks.protocol import prepare
+from lidbench.tasks.protocol.task_data import prepare
 
 
 def voxlingua(put):

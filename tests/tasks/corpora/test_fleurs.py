@@ -8,8 +8,8 @@ import soundfile
 from huggingface_hub import constants
 
 from lidbench import UserError
-from lidbench.tasks import labels
 from lidbench.tasks.corpora import fetch, fleurs, fleurs_fetch, open_corpus
+from lidbench.tasks.manifest import labels
 
 CLIP_MINUTES = 4
 NUM_CLIPS = {"train": 17, "dev": 3, "test": 4}

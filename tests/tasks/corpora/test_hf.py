@@ -15,9 +15,9 @@ from helpers import tone
 from huggingface_hub.utils import httpx
 
 from lidbench import UserError
+from lidbench._utils.files import home
 from lidbench.tasks import audio
 from lidbench.tasks.corpora import open_corpus, prepare
-from lidbench.tasks.files import home
 
 
 @pytest.fixture(autouse=True)

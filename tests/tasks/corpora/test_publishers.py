@@ -11,9 +11,9 @@ import pytest
 from helpers import SHARED_CORPORA, needs_shared
 
 from lidbench import UserError
-from lidbench.tasks import labels
 from lidbench.tasks.corpora import open_corpus, prepare
 from lidbench.tasks.corpora.ml_superb import FEW_SHOT_IDS
+from lidbench.tasks.manifest import labels
 
 FORMATS = SHARED_CORPORA / "formats"
 VOX_NAME = "__U__S0---0753.910-0762.010.wav"

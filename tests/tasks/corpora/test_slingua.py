@@ -10,8 +10,9 @@ import soundfile
 from helpers import SHARED_CORPORA, needs_shared, tone
 
 from lidbench import UserError
-from lidbench.tasks import audio, labels
+from lidbench.tasks import audio
 from lidbench.tasks.corpora import open_corpus, prepare, slingua_download
+from lidbench.tasks.manifest import labels
 
 DASH, PLAIN, GONE, MIXED = "-a_16k_bcde", "abcdefg_16k", "gonegonegon", "_mixed-song"
 

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of speech. Every folder may import it."""

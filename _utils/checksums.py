@@ -1,0 +1,70 @@
+"""Files of lidbench's own that end in a checksum, so that a damaged one never reaches a parser."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from .files import atomic
+from .progress import say
+
+_CHECKSUM_BYTES = 8
+# Small enough to be hashed while it is still in the processor's cache.
+_BLOCK_BYTES = 1 << 19
+
+
+class _HashingFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush, self.state = file, file.flush, xxhash.xxh3_64()
+
+    def write(self, block: bytes | memoryview) -> int:
+        self.state.update(block)
+        return self._file.write(block)
+
+
+@contextmanager
+def checksummed(path: Path) -> Iterator[Any]:
+    """Yield a binary file to write to, atomically. numpy and torch can still load it."""
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        hashing = _HashingFile(file)
+        yield hashing
+        file.write(hashing.state.digest())
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a checksummed file is there and unchanged. Holds little of it in memory."""
+    state, buffer = xxhash.xxh3_64(), memoryview(bytearray(_BLOCK_BYTES))
+    try:
+        with path.open("rb") as file:
+            left = path.stat().st_size - _CHECKSUM_BYTES
+            while left > 0 and (count := file.readinto(buffer[:left])):
+                state.update(buffer[:count])
+                left -= count
+            return file.read() == state.digest()
+    except OSError:
+        return False
+
+
+def read_intact(path: Path) -> bytes | None:
+    """A checksummed file's content, or None if it is missing or damaged."""
+    try:
+        raw = path.read_bytes()
+    except OSError:
+        return None
+    content, checksum = raw[:-_CHECKSUM_BYTES], raw[-_CHECKSUM_BYTES:]
+    return content if xxhash.xxh3_64_digest(content) == checksum else None
+
+
+def write_cache(path: Path, content: bytes) -> None:
+    """Store what could be computed again. A cache that is full or read-only stops no run."""
+    try:
+        with checksummed(path) as file:
+            file.write(content)
+    except OSError as error:
+        _say_once(f"Cannot write to {path.parent} ({error.strerror}), so this work is not kept.")
+
+
+_say_once = cache(say)

@@ -1,0 +1,36 @@
+"""File locks, which the system frees when their process dies."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .progress import say
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a living process holds this lock. Writes nothing, and others may ask meanwhile."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+    except BlockingIOError:
+        return True
+    return False
+
+
+@contextmanager
+def waiting_lock(path: Path, what: str) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        say(f"Waiting for another process that is computing {what}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""The functions of `lidbench.bench`, one for each command."""

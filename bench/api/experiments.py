@@ -1,0 +1,123 @@
+"""`run` and `sweep`. Both take YAML files, `key=value` strings, mappings and keywords."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ... import UserError, upstreams
+from ..._utils.errors import RunError
+from ..._utils.progress import say
+from ...leaderboard.record.storage import Result, read_result
+from ...upstreams.sources import pending_download
+from ..config.arguments import gather
+from ..config.resolution import resolve
+from ..config.trust import trust as mark_trusted
+from ..execution import local, slurm
+from ..execution.closing import account, close
+from ..execution.grid import Grid, expand_grid
+from ..execution.plan import Plan, make_cell, make_plan, prepare_data
+from ..execution.tracking import track
+from ..heads import head_of
+
+
+def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> Result:
+    """Train and score one system, or return the same run if it exists. Gives its result.json."""
+    config = resolve(gather(arguments, keys, trust))
+    card = upstreams.resolve(config.upstream)
+    head_of(config)
+    slurm.check_available(config)
+    datas = prepare_data([config])
+    if download := pending_download(card):
+        say(f"Fetching {download}.")
+    located = upstreams.locate(card)
+    cell = make_cell(config, card.name, located.fingerprint, datas[config.data_spec])
+    plan = Plan(config, [cell], [cell.slot])
+    is_here = config.launcher == "local" and config.devices == 1
+    if not is_here:
+        local.recheck_plugins(plan)
+    _enter(plan)
+
+    if cell.is_done and not (is_here and cell.may_vary):
+        say(f"This run is already finished: {cell.run_dir}")
+    elif is_here:
+        from ..execution.job import carry_out
+
+        for error in carry_out([cell], [cell], located=located, datas=datas).values():
+            raise error
+    else:
+        if config.launcher == "slurm":
+            slurm.launch(plan, closes=False, wait=True)
+        else:
+            local.launch(plan)
+        account(plan)
+        if not cell.is_done:
+            raise RunError(cell.slot.status()["reason"])
+    track([cell])
+    return read_result(cell.run_dir)
+
+
+def sweep(
+    *arguments: str | Path | Mapping,
+    dry_run: bool = False,
+    fetch_only: bool = False,
+    trust: bool = False,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
+
+    Gives `runs` (their results), `failed`, `pending` (still on Slurm), `left_out`,
+    `rankings`, `ml_superb` (its figures and scores) and `leaderboard` (the page's path).
+    """
+    if dry_run and fetch_only:
+        raise UserError("Choose either --dry-run or --fetch-only.")
+    grid = expand_grid(gather(arguments, keys, trust))
+    for cell in grid.left_out:
+        say(f"Left out {cell['cell']}: {cell['reason']}")
+    if dry_run:
+        from ..execution.forecast import forecast
+
+        return forecast(grid)
+    config = grid.configs[0][0]
+    if not fetch_only:
+        slurm.check_available(config)
+    plan = make_plan(grid)
+    if fetch_only:
+        return _outcome(plan, grid)
+    local.recheck_plugins(plan)
+    _enter(plan)
+    if config.launcher == "slurm" and plan.stages():
+        slurm.launch(plan, wait=config.slurm.wait)
+        if not config.slurm.wait:
+            return _outcome(plan, grid) | {"leaderboard": str(plan.site_folder / "index.html")}
+    elif config.launcher == "local":
+        local.launch(plan)
+    site, fused = close(plan)
+    outcome = _outcome(plan, grid)
+    outcome["runs"] += fused
+    if site:
+        outcome |= {"leaderboard": str(site.page), "rankings": site.rows}
+        outcome |= {"ml_superb": site.ml_superb}
+    return outcome
+
+
+def _enter(plan: Plan) -> None:
+    """Plugins are marked as run here, since workers do not know the names registered in Python."""
+    for cell in plan.cells:
+        cell.enter()
+    for cell in {(cell.config.upstream, cell.config.head): cell for cell in plan.cells}.values():
+        with suppress(OSError):  # with a read-only home, `predict` asks for --trust
+            mark_trusted(cell.config)
+
+
+def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
+    statuses = [slot.status() for slot in plan.slots]
+    return {
+        "runs": [read_result(cell.run_dir) for cell in plan.cells if cell.is_trained],
+        "failed": [status for status in statuses if status["state"] == "failed"],
+        "pending": [status for status in statuses if status["state"] in ("pending", "running")],
+        "left_out": grid.left_out,
+        "rankings": [],
+        "ml_superb": [],
+        "leaderboard": None,
+    }

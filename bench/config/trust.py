@@ -1,0 +1,75 @@
+"""A run folder may name plugin code. That code runs only if this user has run it before."""
+
+import os
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from ... import UserError
+from ..._utils.files import home
+from ...upstreams import registry
+from ...upstreams.card import Card
+from ...upstreams.sources import is_plugin
+from ...upstreams.sources.imports import find_child, find_top_level
+from ...upstreams.sources.located import fingerprint
+from ..heads import HEADS
+from .keys import Config
+
+_DATA_SOURCES = ("hf:", "fairseq:", "builtin:")
+
+
+def trust(config: Config) -> None:
+    for _, card in _code({"upstream": config.upstream, "head": config.head}):
+        marker = _marker(card)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def check_trusted(settings: Mapping[str, Any]) -> None:
+    """`settings` are those of a run that its user has not overridden."""
+    for name, card in _code(settings):
+        if not _marker(card).exists():
+            raise UserError(
+                f"This run needs the code in {name}, which you have not run before as it is now. "
+                "Read it, then repeat the command with --trust."
+            )
+
+
+def _code(settings: Mapping[str, Any]) -> Iterator[tuple[str, Card]]:
+    """Checkpoints are data, and registered or installed names are the user's own choice."""
+    upstream, head, separator = map(settings.get, ("upstream", "head", "align.separate"))
+    if head and str(head).lower() not in HEADS:
+        yield str(head), Card("head", str(head))
+    # Demucs unpickles a model's file.
+    if separator and (not str(separator).isidentifier() or Path(separator).exists()):
+        yield str(separator), Card("separator", str(separator))
+    if isinstance(upstream, list) or "," in (upstream or ""):  # a sweep would take it apart
+        yield str(upstream), Card("upstreams", str(upstream))
+    for name, _ in registry.split_parts(upstream) if isinstance(upstream, str) else []:
+        if name not in registry.cards():
+            card = registry.resolve(name)
+            if not card.source.startswith(_DATA_SOURCES):
+                yield name if name.endswith(card.source) else f"{card.source} (from {name})", card
+
+
+def _marker(card: Card) -> Path:
+    """The same name may mean another file from another folder, or after an archive is unpacked."""
+    files = _source_files(card)
+    named = card.source.rpartition(":")[2] if files else card.source
+    options = card.options and [str(card.folder), card.options]  # they may name files to load
+    return home() / "trusted" / fingerprint([named, list(map(str, files)), options], files)
+
+
+def _source_files(card: Card) -> list[Path]:
+    """A plugin's file, or a module's with those of its packages, found without running any."""
+    module, paths = card.source.strip().rpartition(":")[0], []
+    if module.endswith(".py"):
+        paths = [card.folder / os.path.expanduser(module)]  # noqa: PTH111 - it never raises
+    elif is_plugin(card) and all(map(str.isidentifier, names := module.split("."))):
+        spec = find_top_level(names[0]) or PathFinder.find_spec(names[0], [str(card.folder)])
+        for child in names[1:]:
+            paths.append(spec and spec.origin)
+            spec = spec and find_child(spec, child)
+        paths.append(spec and spec.origin)
+    return [Path(path).resolve() for path in paths if path and Path(path).is_file()]

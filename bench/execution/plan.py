@@ -1,0 +1,151 @@
+"""From configs to cells and jobs. All input is checked before anything is downloaded."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from ... import UserError, upstreams
+from ..._utils.files import digest
+from ..._utils.progress import say
+from ...tasks.protocol.task_data import DataSpec, TaskData, prepare
+from ..config.keys import Config
+from ..features.space import Pin
+from ..heads import head_of
+from ..runs.cell import Cell, slot_of
+from ..runs.status import Slot
+from .grid import Grid
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one worker does. With no `cells` it only extracts its `peers`' features."""
+
+    cells: Sequence[Cell]
+    peers: Sequence[Cell]
+    pin: Pin | None = None
+
+    def __call__(self) -> None:
+        if not all(cell.is_done for cell in self.cells or self.peers):
+            from .job import carry_out
+
+            carry_out(self.cells, self.peers, self.pin)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The unfinished cells that can share one loaded upstream."""
+
+    cells: list[Cell]
+
+    @property
+    def pin(self) -> str:
+        first = self.cells[0]
+        return digest([first.config.out, first.upstream_fingerprint, first.config.precision])
+
+    @property
+    def extraction(self) -> Job | None:
+        stores = self.cells[0].config.frozen and self.cells[0].config.feed != "live"
+        return Job([], self.cells, Pin(self.pin)) if stores else None
+
+    @property
+    def training(self) -> list[Job]:
+        """One job for each set of cells that see the same batches."""
+        groups = defaultdict(list)
+        for cell in self.cells:
+            groups[cell.config.schedule_key].append(cell)
+        return [Job(cells, self.cells) for cells in groups.values()]
+
+
+@dataclass
+class Plan:
+    config: Config
+    """The first cell's, for the settings that all cells share."""
+    cells: list[Cell] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    """Of all cells, also those whose upstream or head could not be had."""
+    fusions: list[list[str]] = field(default_factory=list)
+
+    @property
+    def out(self) -> Path:
+        return Path(self.config.out)
+
+    @property
+    def site_folder(self) -> Path:
+        return self.out / "site"
+
+    @property
+    def pins(self) -> set[str]:
+        return {Stage([cell]).pin for cell in self.cells}
+
+    def stages(self) -> list[Stage]:
+        """Finetuning changes the upstream, and lyrics tasks measure memory: each loads its own."""
+        groups = defaultdict(list)
+        for cell in (cell for cell in self.cells if not cell.is_done):
+            shared = cell.upstream_fingerprint, cell.config.precision
+            is_alone = not cell.config.frozen or cell.config.scores_lyrics
+            groups[cell if is_alone else shared].append(cell)
+        return [Stage(cells) for cells in groups.values()]
+
+
+def prepare_data(configs: Sequence[Config]) -> dict[DataSpec, TaskData]:
+    datas = {}
+    for config in configs:
+        if config.data_spec not in datas:
+            data = datas[config.data_spec] = prepare(config.data_spec, config.cache_dir)
+            say(_describe(data))
+    return datas
+
+
+def _describe(data: TaskData) -> str:
+    facts = data.facts
+    splits = ", ".join(
+        f"{name} {split['clips']:,} ({split['minutes']:,.1f} min)"
+        for name, split in facts["splits"].items()
+    )
+    left_out = [f"Left out, {reason}: {count:,}." for reason, count in facts["excluded"].items()]
+    summary = f"{facts['name']}: {len(data.languages)} languages; clips in {splits}."
+    return "\n".join([summary, *facts["notes"], *left_out])
+
+
+def make_cell(config: Config, label: str, fingerprint: str, data: TaskData) -> Cell:
+    if config.units:
+        from ..features.transforms import (
+            check_fittable,  # needs torch, which planning otherwise avoids
+        )
+
+        check_fittable(config)
+    card, head = upstreams.resolve(config.upstream), head_of(config)
+    return Cell(config, slot_of(config, label), card, head, fingerprint, data.facts["fingerprint"])
+
+
+def make_plan(grid: Grid) -> Plan:
+    """An upstream or head that is broken or cannot be fetched fails its own cells alone."""
+    configs = grid.configs
+    datas = prepare_data([config for config, _ in configs])
+    plan, fingerprint_of = Plan(configs[0][0], fusions=grid.fusions), cache(_fingerprint)
+    candidates = digest(
+        sorted({str(fingerprint_of(c.upstream)) for c, _ in configs if c.candidates})
+    )
+    for config, label in configs:
+        slot, fingerprint = slot_of(config, label), fingerprint_of(config.upstream)
+        plan.slots.append(slot)
+        try:
+            if isinstance(fingerprint, UserError):
+                raise fingerprint.with_traceback(None)
+            cell = make_cell(config, label, fingerprint, datas[config.data_spec])
+        except UserError as error:
+            slot.fail(error)
+        else:
+            group = candidates if config.candidates else None
+            plan.cells.append(replace(cell, candidates_fingerprint=group))
+    return plan
+
+
+def _fingerprint(name: str) -> str | UserError:
+    try:
+        return upstreams.locate(upstreams.resolve(name)).fingerprint
+    except UserError as error:
+        say(str(error))
+        return error

@@ -1,1 +1,0 @@
-"""Score fusion and calibration. They start from finished runs and need no torch."""

@@ -1,1 +1,0 @@
-"""Many cells at once: the grid, its plan, and the launchers that carry it out."""

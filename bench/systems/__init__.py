@@ -1,0 +1,1 @@
+"""A system maps audio to scores."""

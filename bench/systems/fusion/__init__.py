@@ -1,0 +1,1 @@
+"""Score fusion and calibration of finished runs."""

@@ -1,0 +1,102 @@
+"""The runs to be fused: reading them, checking that they share their data, and pairing clips."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from .... import UserError
+from ...._utils.files import digest
+from ....leaderboard.ranking.rows import choice_key, system_key
+from ....leaderboard.ranking.runs import read_checked_result
+from ....leaderboard.record import layout, storage
+from ....tasks.metrics.scores import PAIRED_BY, Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    folder: Path
+    result: storage.Result
+    tables: dict[str, pl.DataFrame]
+    """By split, with the clips in an order that is the same for every member."""
+    scores: dict[str, np.ndarray]
+    """The same clips' log-probabilities, with the languages in alphabetical order."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Covers the scores too, as a copy of a run may have had them replaced."""
+        own = {split: xxhash.xxh3_64_hexdigest(s.tobytes()) for split, s in self.scores.items()}
+        return digest([self.result["id"], own])
+
+
+def read_members(folders: Sequence[Path]) -> list[Member]:
+    """In an order that does not depend on the one they were given in."""
+    results = [read_checked_result(folder) for folder in folders]
+    for folder, result in zip(folders, results, strict=True):
+        if "fusion" in result:
+            raise UserError(
+                f"{folder} is itself a fusion or a calibration, and has used up dev. "
+                f"Fuse its members instead: {folder / layout.MEMBERS_FOLDER}/*"
+            )
+        if result["task"]["decision"] == "ctc":
+            raise UserError(f"{folder} decodes with CTC and has no scores to fuse. Leave it out.")
+        if differences := list(_differences(results[0], result)):
+            fault = f"{folders[0]} and {folder} were not run on the same data"
+            raise UserError.listing(fault, differences, "Repeat one with the other's data.")
+    members: dict[str, Member] = {}
+    for member in map(_read_member, folders, results):
+        if (earlier := members.setdefault(member.fingerprint, member)) is not member:
+            raise UserError(f"{earlier.folder} and {member.folder} are one run. Give it once.")
+        _check_paired(next(iter(members.values())), member)
+    return sorted(members.values(), key=_order)
+
+
+def _order(member: Member) -> tuple:
+    result = member.result
+    seed = str(result["config"].get("seed"))
+    system = result["upstream"]["name"], system_key(result), choice_key(result)
+    return *system, len(seed), seed, member.fingerprint
+
+
+def _differences(a: storage.Result, b: storage.Result) -> Iterator[str]:
+    for key, noun in (("name", "task"), ("decision", "decision rule")):
+        if a["task"][key] != b["task"][key]:
+            yield f"the {noun} is {a['task'][key]} in the first and {b['task'][key]} in the second"
+    for which, own, other in (("first", a["data"], b["data"]), ("second", b["data"], a["data"])):
+        for key in ("languages", "splits"):
+            if extra := sorted(set(own[key]) - set(other[key])):
+                yield f"only the {which} has these {key}: {', '.join(extra)}"
+    for split, first in a["data"]["splits"].items():
+        second = b["data"]["splits"].get(split, first)
+        if first["fingerprint"] != second["fingerprint"]:
+            counts = f"{first['clips']:,} and {second['clips']:,} clips"
+            yield f"their {split} clips differ in audio or labels ({counts})"
+
+
+def _read_member(folder: Path, result: storage.Result) -> Member:
+    tables, scores = {}, {}
+    for split in (name for name in result["data"]["splits"] if name != "train"):
+        table = storage.read_scores(folder, split)
+        found = None
+        if {*PAIRED_BY, "id", "speaker", "content"} <= set(table.columns):
+            table = table.sort(*PAIRED_BY, "id")
+            found = Scores(table, sorted(result["data"]["languages"])).log_probabilities
+        if found is None or not np.isfinite(found).all():
+            raise UserError(
+                f"The '{split}' scores of {folder} do not give every clip a log-probability for "
+                "each language. Repeat the run, or leave it out."
+            )
+        tables[split], scores[split] = table, found
+    return Member(folder, result, tables, scores)
+
+
+def _check_paired(first: Member, other: Member) -> None:
+    for split, table in first.tables.items():
+        if not table.select(PAIRED_BY).equals(other.tables[split].select(PAIRED_BY)):
+            raise UserError(
+                f"The '{split}' scores of {first.folder} and {other.folder} should cover the same "
+                "clips, but do not. Repeat the run whose scores were changed."
+            )

@@ -1,0 +1,1 @@
+"""From runs to rows, ranks, paired tests and overall scores."""

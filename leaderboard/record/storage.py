@@ -1,0 +1,202 @@
+"""The run record: what a finished run stores in the files of `layout`, and how it is read."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+import polars as pl
+
+from ... import UserError
+from ..._utils.files import atomic, read_text, write_json
+from ...tasks.metrics import classification as metrics
+from ...tasks.metrics import detection
+from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
+from .layout import (
+    RESULT_FILE,
+    scores_path,
+    summary_paths,
+)
+from .schema import (
+    Cost,
+    DataFacts,
+    Environment,
+    FusionFacts,
+    TaskFacts,
+    TrainingFacts,
+    UpstreamFacts,
+)
+from .summary import Summary, summarise_split
+
+FORMAT = 1
+UNRANKED_SPLITS = ("train", "dev")
+
+LOGISTICS_KEYS = frozenset(
+    {"data", "speech", "test_sets", "out", "cache", "feed", "device", "devices"}
+    | {"launcher", "workers", "slurm", "wandb", "attribute"}
+)
+"""Config keys that say where and how a run executes, not which experiment it is."""
+
+_READ_FAULTS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+class Result(TypedDict):
+    format: int
+    id: str
+    run_dir: str
+    created: str
+    config: dict[str, Any]
+    task: TaskFacts
+    upstream: UpstreamFacts
+    data: DataFacts
+    training: TrainingFacts
+    fusion: NotRequired[FusionFacts]
+    """Only in what `lidbench fuse` made."""
+    metrics: dict[str, dict[str, Any]]
+    """By split; `dev` is stored but never ranked."""
+    cost: Cost
+    environment: Environment
+
+
+class Attribution(TypedDict):
+    """Which states a run relies on. Every list has one number for each of `states`."""
+
+    states: list[int]
+    splits: list[str]
+    clips: int
+    target: str
+    baseline: str
+    integrated_gradients: list[float] | None
+    """Mean signed attribution, in logits; None if the head is not differentiable."""
+    completeness_error: float | None
+    by_language: dict[str, list[float]]
+    by_domain: dict[str, list[float]]
+    weights: list[float]
+    ablation: list[float]
+    """The accuracy lost when the state is removed."""
+    probes: list[float]
+    """The accuracy of a linear probe on the state alone."""
+
+
+def score_table(
+    clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
+) -> pl.DataFrame:
+    """One row per clip: its manifest columns, `predicted`, and `logp_<language>` for each."""
+    return with_scores(clip_table(clips), log_probabilities, languages)
+
+
+def clip_table(clips: pl.DataFrame) -> pl.DataFrame:
+    """`audio_key` pairs a clip across runs and `content` identifies its recording."""
+    audio_key = pl.concat_str("content", "start_sample", "end_sample", separator=":")
+    table = clips.with_columns(audio_key=audio_key)
+    return table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
+
+
+def num_outputs(data: Mapping[str, Any]) -> int:
+    """Of a head on the data that these `DataFacts` describe."""
+    return len(data.get("tokens", data["languages"]))
+
+
+def with_scores(
+    clips: pl.DataFrame, log_probabilities: np.ndarray, languages: Sequence[str]
+) -> pl.DataFrame:
+    table = clips.with_columns(
+        predicted=pl.Series(languages).gather(log_probabilities.argmax(axis=1))
+    )
+    names = [LOG_PROBABILITY_PREFIX + language for language in languages]
+    scores = pl.from_numpy(log_probabilities.astype(np.float32), names, orient="row")
+    first = ("id", "language", "predicted")
+    return table.select(*first, pl.exclude(first)).hstack(scores)
+
+
+def summarise(scores: pl.DataFrame, languages: Sequence[str]) -> dict[str, Any]:
+    """The metrics of one split's score table."""
+    split = Scores(scores, languages)
+    found = metrics.classification(split.truth, split.predicted, languages)
+    if split.log_probabilities is None:
+        return found
+    return found | detection.detection_metrics(split.truth, split.log_probabilities)
+
+
+def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) -> None:
+    """Finish a run folder that already holds its config and weights."""
+    for split, table in scores.items():
+        with atomic(scores_path(run_dir, split)) as scratch:
+            table.write_parquet(scratch)
+        if split not in UNRANKED_SPLITS:
+            summary, left_out = _summarise_split(table, result)
+            summary_path, groups_path = summary_paths(run_dir, split)
+            with atomic(groups_path) as scratch:
+                left_out.write_parquet(scratch)
+            scores_bytes = scores_path(run_dir, split).stat().st_size
+            write_json(summary_path, {**summary, "scores_bytes": scores_bytes})
+    write_json(run_dir / RESULT_FILE, result)
+
+
+def read_result(run_dir: Path) -> Result:
+    path = run_dir / RESULT_FILE
+    if not path.is_file():
+        raise UserError(f"{run_dir} holds no finished run. Give a folder that has {RESULT_FILE}.")
+    try:
+        result = json.loads(read_text(path))
+        if result["format"] > FORMAT:
+            raise UserError(
+                f"{path} is in format {result['format']}, from a newer lidbench; this one reads "
+                f"format {FORMAT}. Upgrade lidbench to open it."
+            )
+        if missing := Result.__required_keys__ - result.keys():
+            raise KeyError(min(missing))
+        for split in (*result["metrics"], *result["data"]["splits"]):
+            if not re.fullmatch(r"[^/\\:\0-\x1f\ud800-\udfff]+", split):  # it becomes a file's name
+                raise ValueError(f"no split can be named {split}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Delete it and repeat the run.") from error
+    # The folder may have been moved since it was written.
+    return result | {"run_dir": str(run_dir.absolute())}
+
+
+def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
+    path = scores_path(run_dir, split)
+    try:
+        return _read_table(path)
+    except _READ_FAULTS as error:
+        raise UserError(
+            f"Cannot read {path} ({error}). Delete the run's folder and repeat the run."
+        ) from error
+
+
+def scored_lyrics(result: Result) -> bool:
+    """Whether the run only applied a recogniser to songs, and so trained nothing."""
+    return result["task"]["name"].startswith("lyrics-")
+
+
+def ranking_metric(result: Result) -> str:
+    return next(iter(result["task"]["metrics"]))
+
+
+def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
+    """A split's summary and its rows per group. The scores are read only if these are stale."""
+    summary_path, groups_path = summary_paths(run_dir, split)
+    with suppress(ValueError, KeyError, *_READ_FAULTS):
+        summary = json.loads(_plain(summary_path).read_bytes())
+        if summary.pop("scores_bytes") == scores_path(run_dir, split).stat().st_size:
+            return summary, _read_table(groups_path)
+    return _summarise_split(read_scores(run_dir, split), result)
+
+
+def _summarise_split(table: pl.DataFrame, result: Result) -> tuple[Summary, pl.DataFrame]:
+    return summarise_split(Scores(table, result["data"]["languages"]), result["task"]["metrics"])
+
+
+def _read_table(path: Path) -> pl.DataFrame:
+    return pl.read_parquet(_plain(path), glob=False)
+
+
+def _plain(path: Path) -> Path:
+    """A pipe or a device in a file's place would be read for ever."""
+    if not path.is_file():
+        raise FileNotFoundError("there is no such file")
+    return path

@@ -1,0 +1,181 @@
+"""What a row's own page shows beyond the ranking."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from ...tasks.metrics.statistics import wilson
+from ..ranking.board import slug
+from ..ranking.rows import CHOSEN_ON_DEV, GRADIENT_KEYS, Row, flat_config, is_fitted, setting_text
+from ..record import storage
+from ..record.storage import LOGISTICS_KEYS
+from ..record.summary import Slice, Summary
+
+_MATRIX_LANGUAGES = 24
+_WEAK_BY = 0.1
+_MAX_WEAK_SPOTS = 5
+
+
+class LanguageResult(NamedTuple):
+    language: str
+    clips: int
+    recall: float
+    precision: float | None
+    taken_for: tuple[str, float] | None
+    """The commonest wrong answer, and its share of this language's clips."""
+
+
+class Matrix(NamedTuple):
+    columns: list[str]
+    rows: list[tuple[str, list[float]]]
+    """A true language and the share of its clips given each column."""
+    is_cut: bool
+
+
+@dataclass(frozen=True)
+class SplitDetails:
+    """Languages and the matrix pool the seeds; `summary` is the first seed's."""
+
+    languages: list[LanguageResult]
+    matrix: Matrix
+    summary: Summary
+    weak_spots: list[tuple[str, Slice]]
+
+    @property
+    def pair_cost(self) -> float | None:
+        pairs = self.summary["pairs"]
+        return fmean(pair["actual"] for pair in pairs) if pairs else None
+
+
+def split_details(row: Row) -> dict[str, SplitDetails]:
+    stored = [storage.read_result(run.folder)["metrics"] for run in row.runs]
+    details = {}
+    for split in row.runs[0].splits:
+        confusion: dict[str, Counter[str]] = defaultdict(Counter)
+        for metrics in stored:
+            for language, answers in metrics[split].get("confusion", {}).items():
+                confusion[language].update(answers)
+        languages = _language_results(confusion, len(row.runs))
+        summary, _ = storage.read_summary(row.runs[0].folder, row.result, split)
+        weak_spots = _weak_spots(summary, stored[0][split].get("accuracy") or 0)
+        details[split] = SplitDetails(languages, _matrix(confusion, languages), summary, weak_spots)
+    return details
+
+
+def command(row: Row) -> str:
+    """Repeats the row's first seed. Every setting is spelled out, as defaults may change."""
+    if not (members := row.runs[0].members):
+        return _run_command(row.result)
+    folder = f"members-{slug(row.result['id'])[:6]}"
+    runs = [_run_command(member, f"out={folder}") for member in members]
+    return "\n".join([*runs, f"lidbench fuse {folder}/* out=runs"])
+
+
+def _run_command(result: storage.Result, *added: str) -> str:
+    left_out = (LOGISTICS_KEYS - {"data", "speech", "test_sets"}) | {"candidates"}
+    left_out |= {*GRADIENT_KEYS, *CHOSEN_ON_DEV} if is_fitted(result) else set()
+    words = [
+        f"{key}={setting_text(value)}"
+        for key, value in flat_config(result["config"]).items()
+        if value is not None
+        and left_out.isdisjoint([key, key.partition(".")[0]])
+        and re.fullmatch(r"[a-z][a-z_]*(\.[\w-]+)?", key)  # not `--trust`, nor `Slurm.setup`
+    ]
+    lines = ["lidbench run"]
+    for word in map(shlex.quote, [*words, *added]):
+        if len(lines[-1]) + len(word) > 84:
+            lines.append(" ")
+        lines[-1] += f" {word}"
+    return " \\\n".join(lines)
+
+
+def curve(row: Row) -> dict[str, Any] | None:
+    """Each seed's losses as the points of polylines in a unit square, with its scale."""
+    histories = [history for run in row.runs if (history := run.result["training"]["history"])]
+    epochs = [step["epoch"] for history in histories for step in history]
+    if len(set(epochs)) < 2:
+        return None
+    first, last, kinds = min(epochs), max(epochs), ("train_loss", "dev_loss")
+    highest = max(step[kind] for history in histories for step in history for kind in kinds)
+    top = _round_up(highest)
+
+    def x(epoch: int) -> float:
+        return (epoch - first) / (last - first)
+
+    lines = [
+        (kind, " ".join(f"{x(step['epoch']):.4f},{1 - step[kind] / top:.4f}" for step in history))
+        for history in histories
+        for kind in kinds
+    ]
+    kept = [x(run.result["training"]["best_epoch"]) for run in row.runs]
+    return {"lines": lines, "kept": kept, "first": first, "last": last, "top": top}
+
+
+def heat_cells(shares: list[float], largest: float, exponent: float) -> Markup:
+    """A heat table's row, made here as a template is slow at thousands of cells a page.
+
+    An `exponent` below 1 keeps small shares visible.
+    """
+    return Markup("".join([_heat_cell(share, largest, exponent) for share in shares]))
+
+
+def _heat_cell(share: float, largest: float, exponent: float) -> str:
+    if not share:
+        return "<td></td>"
+    heat, percent = min(1, abs(share / largest)) ** exponent, round(100 * share)
+    kind = ' class="against"' if share < 0 else ' class="hot"' if heat > 0.7 else ""
+    return f'<td{kind} style="--heat:{heat:.2f}">{"−" * (percent < 0)}{abs(percent) or "·"}</td>'
+
+
+def _round_up(value: float) -> float:
+    """The next number with one significant digit."""
+    digit, power = re.findall(r"(\d)\.\d+e(.+)", f"{value:e}")[0]
+    return float(f"{int(digit) + 1}e{power}")
+
+
+def _language_results(confusion: dict[str, Counter[str]], seeds: int) -> list[LanguageResult]:
+    given: Counter[str] = Counter()
+    for answers in confusion.values():
+        given.update(answers)
+    results = []
+    for language, answers in confusion.items():
+        total, hits = answers.total(), answers[language]
+        wrong = [(name, n / total) for name, n in answers.most_common(2) if name != language]
+        precision = hits / given[language] if given[language] else None
+        taken_for = wrong[0] if wrong else None
+        results.append(LanguageResult(language, total // seeds, hits / total, precision, taken_for))
+    return sorted(results, key=lambda result: (result.recall, result.language))
+
+
+def _matrix(confusion: dict[str, Counter[str]], weakest_first: list[LanguageResult]) -> Matrix:
+    """All languages, or of many, the weakest and those they are taken for."""
+    names = set(confusion).union(*confusion.values())
+    is_cut = len(names) > _MATRIX_LANGUAGES
+    if is_cut:
+        pairs = ((r.language, r.taken_for[0] if r.taken_for else r.language) for r in weakest_first)
+        names = list(dict.fromkeys(name for pair in pairs for name in pair))[:_MATRIX_LANGUAGES]
+    columns, rows = sorted(names), []
+    for language in columns:
+        if answers := confusion.get(language):
+            total, counts = answers.total(), [answers[name] for name in columns]
+            counts += [total - sum(counts)] * is_cut
+            rows.append((language, [count / total for count in counts]))
+    return Matrix(columns + ["other"] * is_cut, rows, is_cut)
+
+
+def _weak_spots(summary: Summary, accuracy: float) -> list[tuple[str, Slice]]:
+    """Slices that stay far below the whole split even at the top of their interval."""
+    spots = [
+        (wilson(part["correct"] / part["clips"], part["clips"])[1], breakdown["column"], part)
+        for breakdown in summary["breakdowns"]
+        for part in breakdown["slices"]
+    ]
+    # Speakers come last: among hundreds, some are weak by chance.
+    spots.sort(key=lambda spot: (spot[1] == "speaker", spot[0]))
+    weak = [(column, part) for best, column, part in spots if best < accuracy - _WEAK_BY]
+    return weak[:_MAX_WEAK_SPOTS]

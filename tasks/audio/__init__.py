@@ -1,0 +1,106 @@
+"""Any common audio file as 16 kHz mono float32, whole or in part, in bounded memory."""
+
+import hashlib
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soxr
+import xxhash
+
+from ..limits import MAX_FILE_HOURS
+from .containers import CUT_SHORT, structural_fault
+from .decoders import AudioError, absence, faults_named, open_audio
+
+SAMPLE_RATE = 16_000
+SUFFIXES = frozenset(
+    {".wav", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".m4a", ".mp4", ".aac", ".webm", ".mka"}
+    | {".aif", ".aiff", ".au", ".caf", ".sph", ".wma", ".amr"}
+)
+_SILENCE_PEAK = 1e-4  # three steps of 16-bit audio, which dither stays below
+_MAX_PEAK = 1000
+_LENGTH_TOLERANCE_SECONDS = 1
+# Lossy decoders and the resampler need this much context to settle on either side of a span.
+_CONTEXT_SECONDS = 0.25
+
+
+class AudioInfo(NamedTuple):
+    content: str
+    """A fingerprint of the audio that is the same on every machine."""
+    num_samples: int
+
+
+def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None) -> np.ndarray:
+    """Samples `start_sample:end_sample` at 16 kHz, decoding little more than that span."""
+    with open_audio(str(path)) as decoder:
+        rate = decoder.rate
+        context = 0 if decoder.lossless and rate == SAMPLE_RATE else _CONTEXT_SECONDS * SAMPLE_RATE
+        # Start where both sample grids meet, so that a span is a slice of the whole file.
+        grid = SAMPLE_RATE // math.gcd(rate, SAMPLE_RATE)
+        first_sample = max(0, int(start_sample - context)) // grid * grid
+        first_frame = first_sample * rate // SAMPLE_RATE
+        num_frames = math.inf
+        if end_sample is not None:
+            num_frames = math.ceil((end_sample + context - first_sample) * rate / SAMPLE_RATE)
+        wave = np.concatenate([np.zeros(0, np.float32), *decoder.blocks(first_frame, num_frames)])
+    if rate != SAMPLE_RATE:
+        wave = soxr.resample(wave, rate, SAMPLE_RATE)
+    wave = wave[start_sample - first_sample :]
+    if end_sample is None:
+        return wave
+    shortfall = end_sample - start_sample - len(wave)
+    if shortfall > _CONTEXT_SECONDS * SAMPLE_RATE:
+        raise AudioError(str(path), f"it ends before {end_sample / SAMPLE_RATE:.2f} s")
+    # Container timestamps are rounded, so a span at the very end can come a few samples short.
+    return np.pad(wave, (0, shortfall)) if shortfall > 0 else wave[: end_sample - start_sample]
+
+
+def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
+    step = 5 * SAMPLE_RATE
+    starts = range(start_sample, end_sample, step)
+    pieces = (read(path, start, min(end_sample, start + step)) for start in starts)
+    return all(np.abs(piece).max() <= _SILENCE_PEAK for piece in pieces)
+
+
+def inspect(path: str | Path) -> AudioInfo:
+    """Decode a whole file once: headers misstate lengths and hide damage."""
+    path = str(path)
+    if fault := absence(path):
+        raise AudioError(path, fault)
+    with faults_named(path, OSError):
+        if fault := structural_fault(path):
+            raise AudioError(path, fault)
+    with open_audio(path) as decoder:
+        _check_length(path, decoder.stated_seconds)
+        samples_hash, num_frames = xxhash.xxh3_128(str(decoder.rate).encode()), 0
+        for block in decoder.blocks(0, math.inf):
+            samples_hash.update(block.tobytes())
+            num_frames += len(block)
+            _check_samples(path, block)
+            _check_length(path, num_frames / decoder.rate)
+        if num_frames == 0:
+            raise AudioError(path, "it holds no samples")
+        missing_seconds = decoder.stated_seconds - num_frames / decoder.rate
+        if decoder.was_shortened or missing_seconds > _LENGTH_TOLERANCE_SECONDS:
+            raise AudioError(path, CUT_SHORT)
+    if decoder.lossless:
+        content = samples_hash.hexdigest()
+    else:
+        # Lossy decoders round differently from one version to the next; the bytes do not.
+        with Path(path).open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return AudioInfo(content, max(1, round(num_frames * SAMPLE_RATE / decoder.rate)))
+
+
+def _check_length(path: str, seconds: float) -> None:
+    if seconds > MAX_FILE_HOURS * 3600:
+        raise AudioError(path, f"it lasts over {MAX_FILE_HOURS} hours, which is the limit")
+
+
+def _check_samples(path: str, block: np.ndarray) -> None:
+    peak = np.abs(block).max(initial=0)
+    if not np.isfinite(peak):
+        raise AudioError(path, "it holds NaN or infinite samples")
+    if peak > _MAX_PEAK:
+        raise AudioError(path, f"its samples reach {peak:g}, where full scale is 1")

@@ -1,0 +1,1 @@
+"""Reading a manifest: its table, times and language labels."""

@@ -1,0 +1,1 @@
+"""Metrics of clip scores, and their intervals."""

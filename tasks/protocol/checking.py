@@ -1,0 +1,44 @@
+"""`data check`: what a corpus holds, and all that is wrong with its audio."""
+
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ... import UserError
+from ..audio.index import BAD_AUDIO, FIX_AUDIO, sort_out_audio
+from ..corpora import open_corpus
+from .audit import audit
+from .facts import data_facts, split_facts
+from .ledger import Ledger
+from .splits import complete_splits
+
+
+def check_corpus(source: str, cache_dir: Path, skip_bad_audio: bool = False) -> dict[str, Any]:
+    """The facts that a run would record, and `bad_audio`. Test sets and songs are welcome too."""
+    corpus, ledger = open_corpus(source), Ledger(cache_dir, skip_bad_audio)
+    ledger.enter(corpus)
+    clips, bad = sort_out_audio(corpus.clips, cache_dir)
+    listed = bad.select(pl.format("{}: {}", "origin", "fault")).to_series().to_list()
+    if listed and not skip_bad_audio:
+        hint = "To do without them, add --skip-bad-audio here and skip_bad_audio=true to a run."
+        # Not `UserError.listing`, which stops after the first items.
+        raise UserError("\n  ".join([f"{BAD_AUDIO}:", *listed]) + f"\n{FIX_AUDIO} {hint}")
+    ledger.count_bad(clips, bad)
+
+    trainable = clips.filter(pl.col("split").fill_null("train") == "train")
+    if trainable["language"].n_unique() > 1:
+        clips, notes = complete_splits(clips)
+        ledger.notes += notes
+    else:
+        clips = clips.with_columns(pl.col("split").fill_null("test"))
+        ledger.notes.append(
+            "With fewer than two languages in train, this cannot be data= for language ID. "
+            "Its test clips can be scored with test_sets.NAME=."
+        )
+    if corpus.official:
+        ledger.official_splits.update(clips["split"].unique())
+    languages = sorted(clips.filter(split="train")["language"].unique())
+    splits = split_facts(clips.with_columns(_domain=pl.lit("speech")))
+    facts = data_facts(clips, languages, splits, ledger)
+    return facts | {"audit": audit(clips, ledger.official_splits), "bad_audio": listed}

@@ -1,0 +1,53 @@
+"""What a result records about its data, and the fingerprints by which runs are told apart."""
+
+from typing import Any
+
+import polars as pl
+import xxhash
+
+from ..._utils.files import digest
+from ..audio.index import AUDIO_KEY
+from ..manifest.reader import FILE_COLUMNS
+from .ledger import Ledger
+
+
+def data_facts(
+    clips: pl.DataFrame, languages: list[str], splits: dict[str, Any], ledger: Ledger, *more: str
+) -> dict[str, Any]:
+    """`more` is whatever else the fingerprint must cover."""
+    described = _hash_rows(clips.drop("origin", *FILE_COLUMNS, strict=False))
+    return {
+        "name": "+".join(ledger.names),
+        "fingerprint": digest([described, *more, *sorted(ledger.skipped_ids)]),
+        "languages": languages,
+        "splits": splits,
+        "excluded": dict(+ledger.excluded),
+        "notes": list(dict.fromkeys(ledger.notes)),
+    }
+
+
+def split_facts(clips: pl.DataFrame, *columns: str) -> dict[str, dict[str, Any]]:
+    """Train, dev, then the others. A fingerprint covers audio, labels and any `columns`."""
+    tables = {split: table for (split,), table in clips.partition_by("split", as_dict=True).items()}
+    trained = set(clips.filter(split="train")["speaker"].drop_nulls())
+    names = sorted(tables, key=lambda split: (split != "train", split != "dev", split))
+    return {split: one_split_facts(tables[split], trained, *columns) for split in names}
+
+
+def one_split_facts(table: pl.DataFrame, trained: set[str], *columns: str) -> dict[str, Any]:
+    speakers = set(table["speaker"].drop_nulls())
+    return {
+        "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language", *columns)),
+        "clips": len(table),
+        "minutes": round(table["seconds"].sum() / 60, 2),
+        "speakers": len(speakers),
+        "speakers_seen_in_train": len(speakers & trained),
+        "domain": table["_domain"].min(),
+    }
+
+
+def _hash_rows(table: pl.DataFrame) -> str:
+    """The same for the same cells, whatever the order of rows and columns."""
+    cells = [pl.col(name).cast(pl.String).fill_null("") for name in sorted(table.columns)]
+    lines = table.select(pl.concat_str(cells, separator="\t").sort().str.join("\n"))
+    return xxhash.xxh3_64_hexdigest(lines.item().encode())

@@ -1,0 +1,63 @@
+"""All that is done to the corpora on the way to an experiment, kept for its result."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from ... import UserError
+from ..audio.index import index_audio, sort_out_audio
+from ..manifest.reader import Corpus
+
+_SKIP_HINT = " To run without them, add skip_bad_audio=true."
+
+
+@dataclass
+class Ledger:
+    cache_dir: Path
+    skips_bad_audio: bool
+    names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    excluded: Counter[str] = field(default_factory=Counter)
+    official_splits: set[str] = field(default_factory=set)
+    skipped_ids: list[str] = field(default_factory=list)
+
+    def enter(self, corpus: Corpus) -> None:
+        self.names.append(corpus.name)
+        self.excluded.update(corpus.excluded)
+
+    def keep(self, clips: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:
+        kept = clips.filter(condition)
+        self.excluded[reason] += len(clips) - len(kept)
+        return kept
+
+    def with_audio(self, clips: pl.DataFrame) -> pl.DataFrame:
+        """Index the clips' audio. What is bad stops the run or, if so asked, is counted."""
+        if not self.skips_bad_audio:
+            return index_audio(clips, self.cache_dir, _SKIP_HINT)
+        usable, bad = sort_out_audio(clips, self.cache_dir)
+        self.count_bad(usable, bad)
+        return usable
+
+    def count_bad(self, usable: pl.DataFrame, bad: pl.DataFrame) -> None:
+        # A whole split is more likely an unmounted disk, and a new dev would be carved for it.
+        for split in sorted(set(bad["split"]) - set(usable["split"])):
+            example = bad.filter(pl.col("split").eq_missing(split))["fault"][0]
+            raise UserError(
+                f"No audio of {split or 'the corpus'} can be used, such as {example}. "
+                "Check its paths, which start at the manifest's folder."
+            )
+        for split, count in bad.group_by("split").len().sort("split").iter_rows():
+            self.excluded[f"{split or ''} clips with bad audio".lstrip()] += count
+        lost = bad.join(usable, on=["split", "language"], how="anti", nulls_equal=True)
+        for (split,), rows in lost.sort("split").group_by("split", maintain_order=True):
+            languages = some(sorted(set(rows["language"])))
+            self.notes.append(f"Bad audio leaves {split or 'the corpus'} without {languages}.")
+        self.skipped_ids += bad["id"].to_list()
+
+
+def some(items: list[str]) -> str:
+    """Enough of a list for a note, which may be about thousands of languages."""
+    shown = ", ".join(items[:20])
+    return shown if len(items) <= 20 else f"{shown} and {len(items) - 20:,} more"

@@ -1,0 +1,96 @@
+"""The clips that each corpus gives an experiment: the main one, speech, and further test sets."""
+
+import polars as pl
+
+from ... import UserError
+from ..definitions import Task
+from ..manifest import labels
+from ..manifest.reader import Corpus
+from .ledger import Ledger, some
+from .splits import check_has_train, complete_splits
+from .transcripts import Target, with_references
+
+# Slingua labels Mandarin songs `zh`; speech corpora often say `cmn`. Only ULID joins the two.
+_SAME_IN_ULID = {"cmn": "zho", "zho": "cmn"}
+
+
+def main_clips(corpus: Corpus, task: Task, target: Target | None, ledger: Ledger) -> pl.DataFrame:
+    clips = corpus.clips
+    check_has_train(clips)  # before hours of decoding
+    if task.track and has_tracks(clips):
+        listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
+        clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")
+    clips = _with_audio_and_splits(_transcribed(clips, target, corpus.name, ledger), ledger)
+    ledger.enter(corpus)
+    if corpus.official:
+        ledger.official_splits.update(clips["split"].unique())
+    return clips.with_columns(_domain=pl.lit(task.domain))
+
+
+def speech_clips(corpus: Corpus, languages: list[str], ledger: Ledger) -> pl.DataFrame:
+    clips = _in_labels_of(corpus.clips, languages, joins_chinese=True)
+    clips = ledger.keep(clips, pl.col("language").is_in(languages), "speech in an unsung language")
+    if clips.is_empty():
+        raise UserError(f"speech= has nothing in {some(languages)}. Check its labels.")
+    if unspoken := sorted(set(languages) - set(clips["language"].unique())):
+        ledger.notes.append(f"There is no speech in {some(unspoken)}.")
+    split = pl.col("split")
+    clips = _with_audio_and_splits(clips, ledger).with_columns(
+        split=pl.when(split.is_in(["train", "dev"])).then(split).otherwise("speech_" + split),
+        _domain=pl.lit("speech"),
+    )
+    ledger.enter(corpus)
+    if corpus.official:
+        ledger.official_splits.update(name for name in clips["split"].unique() if name != "train")
+    return clips
+
+
+def extra_test_clips(
+    split: str,
+    corpus: Corpus,
+    task: Task,
+    target: Target | None,
+    languages: list[str],
+    ledger: Ledger,
+) -> pl.DataFrame:
+    is_test = ~pl.col("split").is_in(["train", "dev"]).fill_null(False)
+    clips = ledger.keep(corpus.clips, is_test, f"train or dev of {split}")
+    if clips.is_empty():
+        raise UserError(f"test_sets.{split} has only train and dev rows. Give it test clips.")
+    ledger.excluded.update(corpus.excluded)
+    clips = _in_labels_of(clips, languages, task.adds_speech).with_columns(split=pl.lit(split))
+    clips = ledger.with_audio(clips)
+    stated = set(clips.get_column("domain", default=pl.Series(dtype=pl.String)).str.to_lowercase())
+    domain = stated.pop() if stated in ({"speech"}, {"singing"}) else task.domain
+    return _transcribed(clips.with_columns(_domain=pl.lit(domain)), target, corpus.name, ledger)
+
+
+def has_tracks(clips: pl.DataFrame) -> bool:
+    """Whether `track` holds training lists; in a music corpus it may well hold song titles."""
+    lists = "^(10min|1h|10min 1h|1h 10min)$"
+    return "track" in clips.columns and clips["track"].cast(pl.String).str.contains(lists).any()
+
+
+def _in_labels_of(clips: pl.DataFrame, trained: list[str], joins_chinese: bool) -> pl.DataFrame:
+    """Spell another corpus's languages as the main corpus does."""
+    own = clips["language"].unique().to_list()
+    spelled = labels.unify([*trained, *own])
+    as_trained = {spelled[name]: name for name in trained}
+    if joins_chinese:
+        as_trained = {a: b for a, b in _SAME_IN_ULID.items() if b in trained} | as_trained
+    renames = {name: as_trained.get(spelled[name], name) for name in own}
+    return clips.with_columns(pl.col("language").replace(renames))
+
+
+def _transcribed(
+    clips: pl.DataFrame, target: Target | None, name: str, ledger: Ledger
+) -> pl.DataFrame:
+    if target is None or not target.has_text:
+        return clips
+    return with_references(clips, target, name, ledger.keep)
+
+
+def _with_audio_and_splits(clips: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+    clips, notes = complete_splits(ledger.with_audio(clips))
+    ledger.notes += notes
+    return clips

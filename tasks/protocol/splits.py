@@ -1,0 +1,165 @@
+"""Carving missing splits and taking nested subsets. Neither depends on a seed or on row order."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import polars as pl
+import xxhash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ... import UserError
+from ..audio import SAMPLE_RATE
+
+_HELD_OUT_SHARE = 0.1
+# Dev is scored after every epoch, so it must not grow with the corpus.
+_MAX_HELD_OUT_SECONDS = 3600
+_MAX_OVERSHOOT_SECONDS = 30
+
+
+def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+    """Make the splits that the corpus lacks; also return notes on what was done."""
+    check_has_train(clips)
+    missing = ["dev"]
+    if clips["split"].is_null().all():
+        clips, missing = clips.with_columns(split=pl.lit("train")), ["test", "dev"]
+    present = set(clips["split"].unique())
+    notes = []
+    for split in (split for split in missing if split not in present):
+        is_train = (clips["split"] == "train").to_numpy()
+        chosen = np.zeros(len(clips), bool)
+        chosen[is_train], units = _hold_out(clips.filter(is_train))
+        if not chosen.any():
+            raise UserError(f"There are too few clips to carve a {split} split. Add more clips.")
+        clips = clips.with_columns(
+            split=pl.when(pl.Series(chosen)).then(pl.lit(split)).otherwise("split")
+        )
+        share = np.average(chosen, weights=clips["seconds"].to_numpy())
+        notes.append(
+            f"{split} is {share:.0%} of the audio, carved from train by {' or '.join(units)}."
+        )
+    return clips, notes
+
+
+def check_has_train(clips: pl.DataFrame) -> None:
+    present = set(clips["split"].drop_nulls().unique())
+    if present and "train" not in present:
+        raise UserError(
+            f"No row has the split 'train' (found: {', '.join(sorted(present))}). "
+            "Name the training rows 'train', or remove the split column to have splits made."
+        )
+
+
+def _hold_out(clips: pl.DataFrame) -> tuple[np.ndarray, list[str]]:
+    """Choose about a tenth of each language: whole speakers, else recordings, else spans."""
+    clips = clips.with_columns(rank=_shuffle_rank(clips))
+    groupings = {
+        "speaker": _speaker_groups(clips) if clips["speaker"].is_not_null().any() else None,
+        "recording": clips["content"],
+        "clip": clips["rank"],
+    }
+    chosen, units = np.zeros(len(clips), bool), []
+    for unit, groups in groupings.items():
+        served = clips.filter(chosen)["language"].unique().to_list()
+        waiting = ~clips["language"].is_in(served).to_numpy()
+        if groups is None or not waiting.any():
+            continue
+        picked = _pick_groups(clips.with_columns(group=groups).filter(waiting))
+        if picked:
+            chosen |= groups.is_in(picked).to_numpy()
+            units.append(unit)
+    return chosen, units
+
+
+def _pick_groups(clips: pl.DataFrame) -> list:
+    """Groups to hold out, such that every language keeps at least one in train."""
+    table = clips.group_by("group", "language").agg(pl.sum("seconds"), pl.min("rank"))
+    seconds_of: dict[object, dict[str, float]] = defaultdict(dict)
+    groups_of: dict[str, list] = defaultdict(list)
+    for group, language, seconds, _ in table.sort("rank", "language").iter_rows():
+        seconds_of[group][language] = round(seconds, 3)
+        groups_of[language].append(group)
+    groups_left = {language: len(groups) for language, groups in groups_of.items()}
+    held_seconds = dict.fromkeys(groups_of, 0.0)
+    picked = set()
+
+    def can_leave(group: object) -> bool:
+        return group not in picked and all(groups_left[name] > 1 for name in seconds_of[group])
+
+    def pick(group: object) -> None:
+        picked.add(group)
+        for name, seconds in seconds_of[group].items():
+            held_seconds[name] += seconds
+            groups_left[name] -= 1
+
+    for language, groups in sorted(groups_of.items()):
+        sizes = {group: seconds_of[group][language] for group in groups}
+        target = min(_HELD_OUT_SHARE * sum(sizes.values()), _MAX_HELD_OUT_SECONDS)
+        for group in groups:
+            held = held_seconds[language]
+            if held < target and held + sizes[group] <= 2 * target and can_leave(group):
+                pick(group)
+        if not held_seconds[language] and (free := list(filter(can_leave, groups))):
+            smallest = min(free, key=sizes.__getitem__)
+            if sizes[smallest] <= min(sum(sizes.values()) / 2, 2 * _MAX_HELD_OUT_SECONDS):
+                pick(smallest)
+    return list(picked)
+
+
+def _speaker_groups(clips: pl.DataFrame) -> pl.Series:
+    """Clips are in one group if a chain of shared speakers and shared recordings links them."""
+    recording, speaker = (
+        clips.select(key.rank("dense").cast(pl.Int64) - 1).to_series().to_numpy()
+        for key in (pl.col("content"), pl.coalesce("speaker", "content"))
+    )
+    size = len(clips)
+    links = coo_array((np.ones(size), (recording, speaker + size)), shape=(2 * size, 2 * size))
+    return pl.Series(connected_components(links, directed=False)[1][recording])
+
+
+def _shuffle_rank(clips: pl.DataFrame) -> pl.Series:
+    """A fixed pseudo-random order that follows from the audio alone."""
+    keys = clips.select(pl.concat_str("content", "start_sample", "end_sample", separator=":"))
+    return pl.Series(
+        [xxhash.xxh3_64_intdigest(key.encode()) for key in keys.to_series()], dtype=pl.UInt64
+    )
+
+
+def subset(
+    train: pl.DataFrame, minutes: float | None, hours: float | None, may_cut: bool = True
+) -> pl.DataFrame:
+    """About `minutes` of each language and `hours` in all; a smaller budget's audio comes first.
+
+    Within a language the speakers take turns. Its last clip is cut if it would go far over.
+    """
+    totals = train.group_by("language").agg(pl.sum("seconds"))["seconds"].sort().to_numpy()
+    seconds = math.inf if minutes is None else minutes * 60
+    if hours is not None:
+        seconds = min(seconds, _equal_share(totals, hours * 3600))
+    before = pl.col("seconds").cum_sum() - pl.col("seconds")
+    room = (seconds - pl.col("_turn")).clip(1, pl.col("seconds"))
+    is_cut = (pl.col("seconds") - room > _MAX_OVERSHOOT_SECONDS) & may_cut
+    cut_end = pl.col("start_sample") + (room * SAMPLE_RATE).cast(pl.Int64)
+    return (
+        train.with_columns(_rank=_shuffle_rank(train))
+        .with_row_index("_row")
+        .sort("_rank", "language")
+        .with_columns(_turn=before.over("language", pl.coalesce("speaker", "content")).round(3))
+        .sort("_turn", "_rank", "language")
+        .with_columns(_turn=before.over("language").round(3))
+        .filter(pl.col("_turn") < seconds)
+        .with_columns(end_sample=pl.when(is_cut).then(cut_end).otherwise("end_sample"))
+        .with_columns(seconds=(pl.col("end_sample") - pl.col("start_sample")) / SAMPLE_RATE)
+        .sort("_row")
+        .drop("_rank", "_row", "_turn")
+    )
+
+
+def _equal_share(totals: np.ndarray, budget: float) -> float:
+    """The cap under which `totals`, in ascending order, add up to the budget."""
+    for position, total in enumerate(totals):
+        if total > (share := budget / (len(totals) - position)):
+            return round(share, 3)
+        budget -= total
+    return math.inf

@@ -1,0 +1,220 @@
+"""From a corpus and a task to the exact clips and windows of an experiment."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from ... import UserError
+from ..._utils.files import digest
+from ..audio.index import AUDIO_KEY
+from ..augmentation import AugmentationSpec
+from ..corpora import open_corpus
+from ..definitions import TASKS
+from ..lyrics.songs import annotation_keys
+from ..manifest.reader import Corpus
+from ..manifest.tables import refuse
+from .audit import audit
+from .facts import data_facts, one_split_facts, split_facts
+from .ledger import Ledger, some
+from .parts import extra_test_clips, has_tracks, main_clips, speech_clips
+from .splits import subset
+from .transcripts import REFERENCE, Target, vocabulary
+from .windows import Cuts, Windows, chunk, cover
+
+# The release has 143; its versions differ by a few. A name, or a part of it, is not the release.
+_ML_SUPERB_LANGUAGES = 140
+MAX_WINDOW_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The part of a config that decides the data."""
+
+    task: str
+    data: str
+    speech: str | None = None
+    test_sets: tuple[tuple[str, str], ...] = ()
+    minutes: float | None = None
+    hours: float | None = None
+    train_seconds: float = 20.0
+    eval_seconds: float = 20.0
+    vocals: bool = False
+    augmentation: AugmentationSpec = field(default_factory=AugmentationSpec)
+    target: Target | None = None
+    """Of a CTC head, which takes clips whole."""
+    skip_bad_audio: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TaskData:
+    windows: Windows
+    languages: list[str]
+    facts: dict[str, Any]
+    """What a result records about its data."""
+    target: Target | None = None
+
+    @property
+    def clips(self) -> pl.DataFrame:
+        return self.windows.clips
+
+    @property
+    def scored_splits(self) -> list[str]:
+        return [split for split in self.facts["splits"] if split != "train"]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each clip's index into `languages`, or -1 if its language is not trained."""
+        index = {language: position for position, language in enumerate(self.languages)}
+        return self.clips["language"].replace_strict(index, default=-1).to_numpy().astype(np.int64)
+
+    def rows(self, split: str) -> np.ndarray:
+        """The windows of a split; for train, with their augmented copies."""
+        return np.flatnonzero((self.clips["split"] == split).to_numpy()[self.windows.clip])
+
+
+def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
+    ledger, main = Ledger(cache_dir, spec.skip_bad_audio), open_corpus(spec.data)
+    if TASKS[spec.task].annotations:
+        return _songs(main, spec, ledger)
+    clips, languages = _gather(main, spec, ledger)
+    clips = _in_fixed_order(_budgeted(clips, spec, ledger))
+    if not clips.filter(split="dev")["language"].is_in(languages).any():
+        raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
+
+    findings = audit(clips, ledger.official_splits)
+    cuts = _cut(clips, spec, ledger)
+    splits = split_facts(clips, f"^{REFERENCE}$")
+    if len(splits) == 2:
+        ledger.notes.append("There is no test split, so this run is not ranked.")
+    clips = clips.drop("_domain", "vocals", strict=False)
+    train_cuts = np.stack([cut[cuts[0] < splits["train"]["clips"]] for cut in cuts])
+    facts = data_facts(clips, languages, splits, ledger, xxhash.xxh3_64_hexdigest(train_cuts.data))
+    facts["audit"] = findings
+    if has_tracks(main.clips) and main.clips["language"].n_unique() >= _ML_SUPERB_LANGUAGES:
+        facts |= {"is_ml_superb": True, "fingerprint": digest([facts["fingerprint"], "ml-superb"])}
+    if spec.target:
+        train = clips.filter(split="train")
+        references = train.get_column(REFERENCE, default=pl.Series([None] * len(train)))
+        facts["tokens"] = vocabulary(map(spec.target.tokens, train["language"], references))
+    data = TaskData(Windows.clean(clips, cuts), languages, facts, spec.target)
+    return _augmented(data, spec.augmentation, cache_dir) if spec.augmentation.copies else data
+
+
+def _gather(main: Corpus, spec: DataSpec, ledger: Ledger) -> tuple[pl.DataFrame, list[str]]:
+    """The clips of all the corpora, and the languages to train."""
+    # All are read before any audio is decoded, so that a fault in the last shows at once.
+    speech = open_corpus(spec.speech) if spec.speech else None
+    test_sets = {split: open_corpus(source) for split, source in spec.test_sets}
+    task = TASKS[spec.task]
+    parts = [main_clips(main, task, spec.target, ledger)]
+    languages = sorted(parts[0].filter(split="train")["language"].unique())
+    if task.writes_tag and len(languages) < 2:
+        raise UserError(
+            f"Train has only the language '{languages[0]}', and needs at least 2. "
+            f"Check the language column of {spec.data}."
+        )
+    if speech:
+        parts.append(speech_clips(speech, languages, ledger))
+    for split, corpus in test_sets.items():
+        if any((part["split"] == split).any() for part in parts):
+            raise UserError(f"The corpus already has a split '{split}'. Rename test_sets.{split}.")
+        parts.append(extra_test_clips(split, corpus, task, spec.target, languages, ledger))
+    return pl.concat(parts, how="diagonal_relaxed"), languages
+
+
+def _songs(corpus: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
+    """A lyrics task trains nothing, so a corpus without splits is all test."""
+    ledger.enter(corpus)
+    needed = TASKS[spec.task].annotations
+    songs = corpus.clips.with_columns(pl.col("split").fill_null("test"))
+    songs = ledger.keep(songs, pl.col("split") != "train", "train songs, as nothing is trained")
+    for name in needed:
+        is_given = pl.col(name).is_not_null() if name in songs.columns else pl.lit(False)
+        songs = ledger.keep(songs, is_given, f"songs without {name}")
+    if songs.is_empty():
+        raise UserError(
+            f"{spec.data} has no dev or test row with {' and '.join(needed)}. "
+            "Give each song such a column, holding a file's path."
+        )
+    songs = songs.with_columns(annotation=annotation_keys(songs, needed), _domain=pl.lit("singing"))
+    songs = ledger.with_audio(songs)
+    no_train = one_split_facts(songs.clear(), set(), "annotation") | {"domain": "singing"}
+    splits = {"train": no_train} | split_facts(songs, "annotation")
+    songs = songs.drop("_domain", "vocals", strict=False)
+    languages = sorted(set(songs["language"]))
+    facts = data_facts(songs, languages, splits, ledger) | {"audit": {}}
+    cuts = cover(songs.with_row_index("clip"), spec.eval_seconds)
+    return TaskData(Windows.clean(songs, cuts), languages, facts)
+
+
+def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskData:
+    """The splits' facts stay those of the clean clips, so that runs are ranked together."""
+    from ..augmentation.copies import Copies  # its filters are slow to import
+
+    copies = Copies(spec, data.clips.filter(split="train"), cache_dir)
+    facts = data.facts | {
+        "fingerprint": digest([data.facts["fingerprint"], copies.keys]),
+        "notes": [*data.facts["notes"], copies.note],
+        "augmentation": copies.facts,
+    }
+    return replace(data, windows=data.windows.with_copies(data.rows("train"), copies), facts=facts)
+
+
+def _budgeted(clips: pl.DataFrame, spec: DataSpec, ledger: Ledger) -> pl.DataFrame:
+    minutes = spec.minutes
+    if minutes is None and not has_tracks(clips):
+        minutes = TASKS[spec.task].track_minutes
+    if minutes is None and spec.hours is None:
+        return clips
+    train = clips.filter(split="train")
+    kept = subset(train, minutes, spec.hours, may_cut=spec.target is None)
+    held = train.group_by("language").agg(minutes=pl.sum("seconds") / 60).sort("language")
+    short = [f"{name} ({has:.1f})" for name, has in held.iter_rows() if has < 0.99 * (minutes or 0)]
+    if short:
+        ledger.notes.append(f"Less than {minutes:g} minutes of training audio: {some(short)}.")
+    hours = float(kept["seconds"].sum()) / 3600
+    if (spec.minutes or spec.hours) and kept.select(AUDIO_KEY).equals(train.select(AUDIO_KEY)):
+        budget = f"train.hours={spec.hours:g}" if spec.hours else f"train.minutes={minutes:g}"
+        ledger.notes.append(
+            f"{budget} takes all of train ({hours:.3g} hours), so it is the same experiment as "
+            "any larger budget."
+        )
+    elif hours < 0.99 * (spec.hours or 0):
+        ledger.notes.append(f"Train has {hours:.3g} hours, less than the {spec.hours:g} asked for.")
+    ledger.excluded["beyond the training budget"] += len(train) - len(kept)
+    return pl.concat([kept, clips.filter(pl.col("split") != "train")])
+
+
+def _in_fixed_order(clips: pl.DataFrame) -> pl.DataFrame:
+    """Train in an order set by the audio, so that re-sorting a manifest changes no result."""
+    train = clips.filter(split="train").sort(*AUDIO_KEY, "language")
+    return pl.concat([train, clips.filter(pl.col("split") != "train")], rechunk=True)
+
+
+def _cut(clips: pl.DataFrame, spec: DataSpec, ledger: Ledger) -> Cuts:
+    clips = clips.drop("clip", "first", "last", strict=False).with_row_index("clip")
+    if spec.target:
+        fault = f"CTC takes clips whole, and these last over {MAX_WINDOW_SECONDS} s"
+        too_long = clips.filter(pl.col("seconds") > MAX_WINDOW_SECONDS)
+        refuse(too_long, fault, "Cut them into utterances with 'start' and 'end'.")
+        return cover(clips, MAX_WINDOW_SECONDS)
+    train = clips.filter(split="train")
+    if spec.vocals:
+        from ..vocals.sung_spans import sung_spans  # the detector's filters are slow to import
+
+        spans, notes = sung_spans(train.filter(_domain="singing"), ledger.cache_dir)
+        ledger.notes += notes
+        spoken = train.filter(_domain="speech").with_columns(
+            first="start_sample", last="end_sample"
+        )
+        train_cuts = chunk(pl.concat([spans, spoken.select(spans.columns)]), spec.train_seconds)
+    else:
+        train_cuts = cover(train, spec.train_seconds)
+    other_cuts = cover(clips.filter(pl.col("split") != "train"), spec.eval_seconds)
+    clip, start, end = map(np.concatenate, zip(train_cuts, other_cuts, strict=True))
+    return clip, start, end

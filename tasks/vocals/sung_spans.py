@@ -1,0 +1,95 @@
+"""Where training songs are sung: from the corpus's annotations, or else from the detector."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from ..._utils.checksums import read_intact, write_cache
+from ..._utils.files import digest
+from ..._utils.progress import progress
+from ..._utils.threads import map_ahead, num_cores
+from ..audio import SAMPLE_RATE
+from ..lyrics.songs import word_spans
+from ..protocol.windows import Windows
+from . import DETECTOR, detect_vocals
+
+# A breath between two words is still singing; a lone syllable is too little to train on.
+_MAX_GAP_SECONDS = 1.0
+_MIN_SPAN_SECONDS = 1.0
+_DETECTOR_PIECE_SECONDS = 600
+_SPANS = pl.List(pl.List(pl.Float64))
+
+
+def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list[str]]:
+    """One row per span, as `first` and `last` sample beside its song's `clip` row and bounds.
+
+    A song with no vocals is one span, so that no training song vanishes. Also returns notes.
+    """
+    absent = {name: None for name in ("vocals", "words") if name not in songs.columns}
+    songs = songs.with_columns(**absent).cast({"vocals": _SPANS})
+    bare = songs.filter(pl.col("vocals").is_null())
+    timed, unannotated = (bare.filter(pl.col("words").is_null() == null) for null in (False, True))
+    spans = pl.concat(
+        [
+            songs.filter(pl.col("vocals").is_not_null()),
+            timed.with_columns(pl.Series("vocals", list(map(word_spans, timed["words"])), _SPANS)),
+            unannotated.with_columns(pl.Series("vocals", _detect(unannotated, cache_dir), _SPANS)),
+        ]
+    )
+    bounds = ["clip", "start_sample", "end_sample"]
+    spans = _merged(spans.select(*bounds, "vocals"), bounds)
+    silent = songs.select(bounds).join(spans, on="clip", how="anti")
+    whole = silent.with_columns(first="start_sample", last="end_sample")
+
+    notes = []
+    if len(unannotated):
+        notes.append(f"Vocals in {len(unannotated):,} training songs were found by {DETECTOR}.")
+    if len(silent):
+        notes.append(f"{len(silent):,} training songs have no vocal span and are used whole.")
+    return pl.concat([spans, whole]).sort("clip", "first"), notes
+
+
+def _merged(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
+    first, last = (
+        (pl.col("vocals").list.get(side) * SAMPLE_RATE)
+        .clip("start_sample", "end_sample")
+        .round()
+        .cast(pl.Int64)
+        for side in (0, 1)
+    )
+    gap = pl.col("first") - pl.col("last").cum_max().shift().over("clip")
+    return (
+        songs.explode("vocals")
+        .drop_nulls("vocals")
+        .select(*bounds, first=first, last=last)
+        .filter(pl.col("last") > pl.col("first"))
+        .sort("clip", "first")
+        .with_columns(phrase=(gap > _MAX_GAP_SECONDS * SAMPLE_RATE).fill_null(True).cum_sum())
+        .group_by("phrase")
+        .agg(pl.col(bounds).first(), pl.min("first"), pl.max("last"))
+        .drop("phrase")
+        .filter(pl.col("last") - pl.col("first") >= _MIN_SPAN_SECONDS * SAMPLE_RATE)
+    )
+
+
+def _detect(songs: pl.DataFrame, cache_dir: Path) -> list[list[list[float]]]:
+    pieces = Windows.covering(songs.drop("clip"), _DETECTOR_PIECE_SECONDS)
+    keys = pieces.keys()
+
+    def detect(row: int) -> list[list[float]]:
+        path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
+        if kept := read_intact(path):
+            return json.loads(kept)
+        found = np.array(detect_vocals(*pieces.read([row])), float).reshape(-1, 2)
+        sung = (found + pieces.start_sample[row] / SAMPLE_RATE).tolist()
+        write_cache(path, json.dumps(sung).encode())
+        return sung
+
+    spans: list[list[list[float]]] = [[] for _ in range(len(songs))]
+    with progress("Finding vocals", len(pieces)) as advance:
+        for row, found in enumerate(map_ahead(detect, range(len(pieces)), num_cores())):
+            spans[pieces.clip[row]] += found
+            advance(1)
+    return spans
