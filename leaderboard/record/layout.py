@@ -2,9 +2,10 @@
 
 result.json               a `Result`; written last, so its presence means the run is whole
 config.yaml               the resolved config; `lidbench run config.yaml` repeats the run
-scores/<split>.parquet    one row per clip, see `record.score_table`
+scores/<split>.parquet    one row per clip, see `storage.score_table`
 summaries/<split>.json    a `Summary` of those scores; beside it, .parquet has a row per group
 weights.safetensors       what was trained
+amendments.json           later changes to the result's description, such as a card's licence
 attribution.json          an `Attribution`, once `lidbench attribute` has run
 members/<number>/         in a fusion, a copy of each run that it fuses
 """
@@ -14,6 +15,7 @@ from pathlib import Path
 RESULT_FILE = "result.json"
 CONFIG_FILE = "config.yaml"
 WEIGHTS_FILE = "weights.safetensors"
+AMENDMENTS_FILE = "amendments.json"
 ATTRIBUTION_FILE = "attribution.json"
 MEMBERS_FOLDER = "members"
 

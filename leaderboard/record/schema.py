@@ -1,39 +1,63 @@
-"""The parts of a result.json."""
+"""The types of result.json and attribution.json. A field that is not true of a run is absent."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
+
+FORMAT = 2
+
+SplitName = Annotated[str, Meta(pattern=r"\A[^/\\:\x00-\x1f]+\Z")]
+"""It becomes a file's name."""
 
 
 class TaskFacts(TypedDict):
     name: str
     decision: str
     """How a language is chosen, such as `pooled`. Different rules never share a ranking."""
-    metrics: dict[str, str]
-    """Each headline metric and whether `higher` or `lower` is better. The first one ranks."""
+    metrics: Annotated[dict[str, Literal["higher", "lower"]], Meta(min_length=1)]
+    """Each headline metric and which way is better. The first one ranks."""
     departures: NotRequired[list[str]]
     """From the task's official recipe. Runs that have any are ranked apart."""
 
 
+class SystemFacts(TypedDict):
+    kind: str
+    """`trained`, `fitted`, `fused`, `recogniser`, `baseline`, or a plugin's own."""
+    key: str
+    """Covers what was fitted and on what: see `identity.system_key`."""
+    settings: dict[str, Any]
+    """The keys that make a row differ from another, beside the upstream. They name no folder."""
+    chosen_on_dev: dict[str, Any]
+    """The keys, such as `train.lr`, among whose values the leaderboard chooses by dev loss."""
+    fingerprint: str | None
+    """Of the plugin code and the files that the settings name."""
+    signatures: NotRequired[dict[str, list[float]]]
+    """A few numbers that sum up what the upstream and the head compute on a fixed input."""
+    code: NotRequired[str]
+    """A fingerprint of the lidbench source that is known to give these signatures."""
+
+
 class UpstreamFacts(TypedDict):
+    """A fusion has only the required fields, summed or joined over its members."""
+
     name: str
-    source: str
-    revision: str | None
-    """The Hub commit, where there is one."""
     fingerprint: str
     """Covers the weights, the preprocessing and any plugin code."""
     licence: str | None
-    languages: str | None
     pretrained_on: list[str]
     """Corpus names in the spelling of `DataFacts.name`, such as `voxlingua107`."""
     parameters: int
-    states: int
-    width: int
-    frames_per_second: float
     precision: str
     """What `precision=auto` resolved to."""
-    bf16_error: float | None
+    source: NotRequired[str]
+    revision: NotRequired[str | None]
+    """The Hub commit, where there is one."""
+    languages: NotRequired[str | None]
+    states: NotRequired[int]
+    width: NotRequired[int]
+    frames_per_second: NotRequired[float]
+    bf16_error: NotRequired[float | None]
     int8_error: NotRequired[float]
-    variant: NotRequired[int]
-    """Counts changes in a plugin's output that its fingerprint did not show."""
     candidates: NotRequired[str | None]
     """With `select=upstream`, a fingerprint of all the upstreams among which dev chooses."""
 
@@ -41,6 +65,8 @@ class UpstreamFacts(TypedDict):
 class SplitFacts(TypedDict):
     fingerprint: str
     """Covers the audio and labels of the split's clips, not their order or location."""
+    columns: NotRequired[str]
+    """A fingerprint of their other manifest columns, such as the speaker."""
     clips: int
     minutes: float
     speakers: int
@@ -55,13 +81,15 @@ class DataFacts(TypedDict):
     fingerprint: str
     languages: list[str]
     """The trained languages, in the order of the head's outputs."""
-    splits: dict[str, SplitFacts]
+    splits: dict[SplitName, SplitFacts]
     """Including `train` and `dev`."""
     excluded: dict[str, int]
     notes: list[str]
     audit: dict[str, Any]
     is_ml_superb: NotRequired[bool]
     """The corpus has ML-SUPERB's training lists and languages."""
+    sung_windows: NotRequired[str]
+    """A fingerprint of the training windows, where they follow the vocals."""
     augmentation: NotRequired[dict[str, Any]]
     """The copies that were added to train, and their sources."""
     tokens: NotRequired[list[str]]
@@ -76,21 +104,18 @@ class Epoch(TypedDict):
 
 
 class TrainingFacts(TypedDict):
-    feed: str
-    best_epoch: int
-    """0, with no history, for a head that is fitted rather than trained."""
-    too_long: NotRequired[int]
-    """The training clips that got no CTC loss, as their target needs more frames."""
-    averaged_epochs: NotRequired[list[int]]
     dev_loss: float
     """Of the kept weights. Choices between runs, such as the learning rate, are made on this."""
-    history: list[Epoch]
-    layer_weights: dict[str, float]
-    """The softmax weight of each state that was used, by its index."""
     trained_parameters: int
-    head_precision: str
-    head_fingerprint: str | None
-    """Of a plugin head's code."""
+    feed: NotRequired[str]
+    head_precision: NotRequired[str]
+    layer_weights: NotRequired[dict[str, float]]
+    """The softmax weight of each state that was used, by its index."""
+    history: NotRequired[list[Epoch]]
+    best_epoch: NotRequired[int]
+    averaged_epochs: NotRequired[list[int]]
+    too_long: NotRequired[int]
+    """The training clips that got no CTC loss, as their target needs more frames."""
 
 
 class MemberFacts(TypedDict):
@@ -103,7 +128,7 @@ class MemberFacts(TypedDict):
 
 
 class FusionFacts(TypedDict):
-    members: list[MemberFacts]
+    members: Annotated[list[MemberFacts], Meta(min_length=1)]
     """In the order of their folders' numbers."""
     offsets: dict[str, float]
     label_smoothing: float
@@ -129,3 +154,43 @@ class Cost(TypedDict):
 class Environment(TypedDict):
     versions: dict[str, str]
     hardware: str
+
+
+class Result(TypedDict):
+    format: int
+    """That of the folder. Whatever it is, a result has today's fields once it is read."""
+    id: str
+    run_dir: str
+    created: str
+    config: dict[str, Any]
+    task: TaskFacts
+    system: SystemFacts
+    upstream: NotRequired[UpstreamFacts]
+    data: DataFacts
+    training: NotRequired[TrainingFacts]
+    """Only of a system that has weights of its own."""
+    fusion: NotRequired[FusionFacts]
+    metrics: dict[SplitName, dict[str, Any]]
+    """By split; `dev` is stored but never ranked."""
+    cost: Cost
+    environment: Environment
+
+
+class Attribution(TypedDict):
+    """Which states a run relies on. Every list has one number for each of `states`."""
+
+    states: list[int]
+    splits: list[str]
+    clips: int
+    target: str
+    baseline: str
+    integrated_gradients: list[float] | None
+    """Mean signed attribution, in logits; None if the head is not differentiable."""
+    completeness_error: float | None
+    by_language: dict[str, list[float]]
+    by_domain: dict[str, list[float]]
+    weights: list[float]
+    ablation: list[float]
+    """The accuracy lost when the state is removed."""
+    probes: list[float]
+    """The accuracy of a linear probe on the state alone."""

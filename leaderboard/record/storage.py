@@ -1,12 +1,12 @@
-"""The run record: what a finished run stores in the files of `layout`, and how it is read."""
+"""Writing and reading a run folder's result and scores."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -15,70 +15,15 @@ from ..._utils.files import atomic, read_text, write_json
 from ...tasks.metrics import classification as metrics
 from ...tasks.metrics import detection
 from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
-from .layout import (
-    RESULT_FILE,
-    scores_path,
-    summary_paths,
-)
-from .schema import (
-    Cost,
-    DataFacts,
-    Environment,
-    FusionFacts,
-    TaskFacts,
-    TrainingFacts,
-    UpstreamFacts,
-)
+from . import format1
+from .layout import AMENDMENTS_FILE, RESULT_FILE, scores_path, summary_paths
+from .schema import FORMAT, Result
 from .summary import Summary, summarise_split
 
-FORMAT = 1
 UNRANKED_SPLITS = ("train", "dev")
 
-LOGISTICS_KEYS = frozenset(
-    {"data", "speech", "test_sets", "out", "cache", "feed", "device", "devices"}
-    | {"launcher", "workers", "slurm", "wandb", "attribute"}
-)
-"""Config keys that say where and how a run executes, not which experiment it is."""
-
 _READ_FAULTS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
-
-
-class Result(TypedDict):
-    format: int
-    id: str
-    run_dir: str
-    created: str
-    config: dict[str, Any]
-    task: TaskFacts
-    upstream: UpstreamFacts
-    data: DataFacts
-    training: TrainingFacts
-    fusion: NotRequired[FusionFacts]
-    """Only in what `lidbench fuse` made."""
-    metrics: dict[str, dict[str, Any]]
-    """By split; `dev` is stored but never ranked."""
-    cost: Cost
-    environment: Environment
-
-
-class Attribution(TypedDict):
-    """Which states a run relies on. Every list has one number for each of `states`."""
-
-    states: list[int]
-    splits: list[str]
-    clips: int
-    target: str
-    baseline: str
-    integrated_gradients: list[float] | None
-    """Mean signed attribution, in logits; None if the head is not differentiable."""
-    completeness_error: float | None
-    by_language: dict[str, list[float]]
-    by_domain: dict[str, list[float]]
-    weights: list[float]
-    ablation: list[float]
-    """The accuracy lost when the state is removed."""
-    probes: list[float]
-    """The accuracy of a linear probe on the state alone."""
+_JSON_FAULTS = (msgspec.MsgspecError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def score_table(
@@ -137,25 +82,50 @@ def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) ->
 
 
 def read_result(run_dir: Path) -> Result:
+    """Checked against its type, since the folder may be anyone's."""
     path = run_dir / RESULT_FILE
     if not path.is_file():
         raise UserError(f"{run_dir} holds no finished run. Give a folder that has {RESULT_FILE}.")
     try:
-        result = json.loads(read_text(path))
+        result = msgspec.json.decode(read_text(path))
         if result["format"] > FORMAT:
             raise UserError(
                 f"{path} is in format {result['format']}, from a newer lidbench; this one reads "
-                f"format {FORMAT}. Upgrade lidbench to open it."
+                f"formats up to {FORMAT}. Upgrade lidbench to open it."
             )
-        if missing := Result.__required_keys__ - result.keys():
-            raise KeyError(min(missing))
-        for split in (*result["metrics"], *result["data"]["splits"]):
-            if not re.fullmatch(r"[^/\\:\0-\x1f\ud800-\udfff]+", split):  # it becomes a file's name
-                raise ValueError(f"no split can be named {split}")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Delete it and repeat the run.") from error
+        result = format1.upgrade(result) if result["format"] == 1 else result
+        for section, fields in _read_amendments(run_dir).items():
+            result[section] |= fields
+        msgspec.convert(result, Result)
+        if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
+            raise ValueError(f"data.splits lacks {min(missing)}")
+    except (*_JSON_FAULTS, RecursionError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(
+            f"{path} is damaged ({fault}). Delete the run's folder and repeat the run."
+        ) from error
     # The folder may have been moved since it was written.
     return result | {"run_dir": str(run_dir.absolute())}
+
+
+def amend(run_dir: Path, sections: Mapping[str, Mapping[str, Any]]) -> None:
+    """Change how a finished run is described, such as its licence, without touching its files."""
+    result, amendments = dict[str, Any](read_result(run_dir)), _read_amendments(run_dir)
+    changes = [
+        (section, field, value)
+        for section, fields in sections.items()
+        for field, value in fields.items()
+        if section in result and (result[section].get(field) or None) != (value or None)
+    ]
+    for section, field, value in changes:
+        amendments.setdefault(section, {})[field] = value
+    if changes:
+        write_json(run_dir / AMENDMENTS_FILE, amendments)
+
+
+def _read_amendments(run_dir: Path) -> dict[str, dict[str, Any]]:
+    path = run_dir / AMENDMENTS_FILE
+    return msgspec.json.decode(read_text(path)) if path.is_file() else {}
 
 
 def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
@@ -166,11 +136,6 @@ def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
         raise UserError(
             f"Cannot read {path} ({error}). Delete the run's folder and repeat the run."
         ) from error
-
-
-def scored_lyrics(result: Result) -> bool:
-    """Whether the run only applied a recogniser to songs, and so trained nothing."""
-    return result["task"]["name"].startswith("lyrics-")
 
 
 def ranking_metric(result: Result) -> str:

@@ -1,0 +1,37 @@
+"""When two runs hold the same system: it is known by what was fitted, and on what."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..._utils.files import digest
+from ...tasks.augmentation import FOLDER_KEYS
+
+# Above the fp32 rounding that differs between devices, and below any change that is meant.
+SIGNATURE_TOLERANCE = 1e-3
+
+
+def system_key(system: Mapping[str, Any], seed: Any, upstream: str | None, fitted_on: str) -> str:
+    """`system` holds the `SystemFacts` that come from the config; `upstream` is a fingerprint."""
+    chosen, code = system["chosen_on_dev"], system["fingerprint"]
+    return digest([settings_key(system), chosen, code, seed, upstream, fitted_on])
+
+
+def settings_key(system: Mapping[str, Any]) -> str:
+    """Like corpora, the sources of augmentation are known by their audio and not by name."""
+    return digest({k: v for k, v in system["settings"].items() if k not in FOLDER_KEYS})
+
+
+def training_data_key(data: Mapping[str, Any]) -> str:
+    """Covers all of these `DataFacts` that fitting sees, and so no test split."""
+    splits = [data["splits"].get(name, {}).get("fingerprint") for name in ("train", "dev")]
+    return digest([splits, *map(data.get, ("augmentation", "sung_windows", "is_ml_superb"))])
+
+
+def same_signature(a: list[float], b: list[float]) -> bool:
+    return len(a) == len(b) and math.dist(a, b) <= SIGNATURE_TOLERANCE * math.hypot(*a)
+
+
+def same_signatures(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> bool:
+    """Only the parts that both have are compared: a run of format 1 has none."""
+    return all(same_signature(a[part], b[part]) for part in a.keys() & b.keys())
