@@ -17,10 +17,11 @@ from ..alignment import formats
 from ..alignment.acoustic import Clip
 from ..alignment.aligner import LEAST_ORDER_GAIN, Aligner, Alignment
 from ..config.arguments import gather
-from ..config.keys import Align
-from ..config.resolution import check_recogniser, spelled
+from ..config.combinations import check_recogniser
+from ..config.keys import KEYS, Align
 from ..config.settings import only
-from ..training.ranks import choose_device
+from ..ranks import choose_device
+from ..systems.lyrics import open_aligner
 
 DEFAULT_UPSTREAM = "wav2vec2-base-960h"
 _KEYS = ("upstream", "run", "language", "separate", "precision", "device")
@@ -38,7 +39,11 @@ def align(
 ) -> list[formats.TimedWord]:
     """Time each word of the text file `lyrics`. `out` names files to write, by their suffix."""
     settings = only(gather(arguments, keys), _KEYS)
-    given = {key: str(spelled(key, value)) for key, value in settings.items() if value}
+    given = {
+        key: KEYS[key].parse(value) if key in KEYS else str(value)
+        for key, value in settings.items()
+        if value
+    }
     audio, lyrics = Path(audio).expanduser(), Path(lyrics).expanduser()
     paths = [Path(path).expanduser() for path in ([out] if isinstance(out, str | Path) else out)]
     writers = {path: formats.writer_for(path) for path in paths}
@@ -94,7 +99,7 @@ def _aligner(given: dict[str, str], trust: bool) -> Aligner:
         check_recogniser(upstreams.resolve(upstream))
     device = choose_device(given.get("device", "auto"))
     options = Align(True, separate, run)
-    return Aligner(options, upstream, given.get("precision", "auto"), device, trust)
+    return open_aligner(options, upstream, given.get("precision", "auto"), device, trust)
 
 
 def _report(alignment: Alignment) -> None:

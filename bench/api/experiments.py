@@ -1,5 +1,6 @@
 """`run` and `sweep`. Both take YAML files, `key=value` strings, mappings and keywords."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -8,51 +9,61 @@ from typing import Any
 from ... import UserError, upstreams
 from ..._utils.errors import RunError
 from ..._utils.progress import say
-from ...leaderboard.record.storage import Result, read_result
+from ...leaderboard.record.schema import Result
+from ...leaderboard.record.storage import read_result
 from ...upstreams.sources import pending_download
 from ..config.arguments import gather
-from ..config.resolution import resolve
+from ..config.manual import describe_keys
+from ..config.resolution import report_unused, resolve
 from ..config.trust import trust as mark_trusted
 from ..execution import local, slurm
 from ..execution.closing import account, close
 from ..execution.grid import Grid, expand_grid
 from ..execution.plan import Plan, make_cell, make_plan, prepare_data
 from ..execution.tracking import track
-from ..heads import head_of
+from ..runs.cell import find_runs
 
 
 def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> Result:
-    """Train and score one system, or return the same run if it exists. Gives its result.json."""
+    """Fit one system and score it, as far as that has not been done. Gives its result.json."""
     config = resolve(gather(arguments, keys, trust))
-    card = upstreams.resolve(config.upstream)
-    head_of(config)
+    card, head = config.card, config.head_spec
+    head.check(config.head_options)
+    report_unused([config])
     slurm.check_available(config)
     datas = prepare_data([config])
-    if download := pending_download(card):
+    if card and (download := pending_download(card)):
         say(f"Fetching {download}.")
-    located = upstreams.locate(card)
-    cell = make_cell(config, card.name, located.fingerprint, datas[config.data_spec])
+    located = card and upstreams.locate(card)
+    label, fingerprint = (card or head).name, located and located.fingerprint
+    cell = make_cell(config, label, fingerprint, datas[config.data_spec])
+    find_runs([cell])
     plan = Plan(config, [cell], [cell.slot])
     is_here = config.launcher == "local" and config.devices == 1
     if not is_here:
-        local.recheck_plugins(plan)
+        local.check_finished(plan)
+    elif cell.needs_signatures:
+        from ..execution.job import measure_signatures
+
+        measure_signatures([cell], config.device, located)
+        with suppress(OSError):  # in a read-only folder they are measured each time
+            cell.note_signatures()
     _enter(plan)
 
-    if cell.is_done and not (is_here and cell.may_vary):
+    if cell.is_done:
         say(f"This run is already finished: {cell.run_dir}")
     elif is_here:
-        from ..execution.job import carry_out
+        from ..execution.job import run_cells
 
-        for error in carry_out([cell], [cell], located=located, datas=datas).values():
-            raise error
+        run_cells([cell], [cell], located=located, datas=datas)
     else:
         if config.launcher == "slurm":
             slurm.launch(plan, closes=False, wait=True)
         else:
             local.launch(plan)
         account(plan)
-        if not cell.is_done:
-            raise RunError(cell.slot.status()["reason"])
+    if not (cell.run_dir and cell.is_done):
+        raise cell.error or RunError(cell.slot.status()["reason"])
     track([cell])
     return read_result(cell.run_dir)
 
@@ -84,7 +95,7 @@ def sweep(
     plan = make_plan(grid)
     if fetch_only:
         return _outcome(plan, grid)
-    local.recheck_plugins(plan)
+    local.check_finished(plan)
     _enter(plan)
     if config.launcher == "slurm" and plan.stages():
         slurm.launch(plan, wait=config.slurm.wait)
@@ -101,9 +112,13 @@ def sweep(
     return outcome
 
 
+for _function in (run, sweep):
+    _function.__doc__ = f"{inspect.getdoc(_function)}\n{describe_keys()}"
+
+
 def _enter(plan: Plan) -> None:
     """Plugins are marked as run here, since workers do not know the names registered in Python."""
-    for cell in plan.cells:
+    for cell in reversed(plan.cells):  # of two names for one system, the first stands
         cell.enter()
     for cell in {(cell.config.upstream, cell.config.head): cell for cell in plan.cells}.values():
         with suppress(OSError):  # with a read-only home, `predict` asks for --trust
@@ -112,8 +127,9 @@ def _enter(plan: Plan) -> None:
 
 def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
     statuses = [slot.status() for slot in plan.slots]
+    folders = dict.fromkeys(filter(None, (cell.run_dir for cell in plan.cells)))
     return {
-        "runs": [read_result(cell.run_dir) for cell in plan.cells if cell.is_trained],
+        "runs": list(map(read_result, folders)),
         "failed": [status for status in statuses if status["state"] == "failed"],
         "pending": [status for status in statuses if status["state"] in ("pending", "running")],
         "left_out": grid.left_out,

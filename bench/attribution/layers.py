@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ... import UserError
 from ..._utils.progress import progress
-from ...leaderboard.record.storage import Attribution
+from ...leaderboard.record.schema import Attribution
 from ...tasks.protocol.splits import subset
 from ...tasks.protocol.task_data import TaskData
-from ..features.feeds import Feed
-from ..heads.downstream import System
-from ..objectives.ctc import Transcription
-from ..training.scoring import scoring_batches
+from ..downstream import Downstream
+from ..features.feeds import Batch, Feed
+from ..features.states import States
+from ..objectives.base import Objective
 from . import gradients
 from .probes import probe_accuracy
 
@@ -30,41 +30,34 @@ class _PerClip(NamedTuple):
     means: Tensor
     """`(clips, states, width)`."""
     ablated: Tensor
-    """`(clips, 1 + states, classes)`: the logits with every state, then without each.
-
-    For CTC, in place of the logits, what it got right and out of how much.
-    """
+    """`(clips, 1 + states, credit)`: the objective's credit with all states, then without each."""
     attributions: Tensor | None
     differences: Tensor | None
 
 
 def attribute_layers(
-    system: System, feed: Feed, data: TaskData, minutes: float | None = None
+    model: Downstream, objective: Objective, feed: Feed, minutes: float | None = None
 ) -> Attribution:
-    """Explain `system` on at most about `minutes` of each test split's in-set clips."""
-    if minutes is None:
-        sample = _SAMPLE_MINUTES[feed.upstream.device.type]
-        minutes = _POOLED_SAMPLE_MINUTES if system.pools_first else sample
+    """Explain `model` on at most about `minutes` of each test split's in-set clips."""
+    data, sample = objective.data, _SAMPLE_MINUTES[feed.upstream.device.type]
+    minutes = minutes or (_POOLED_SAMPLE_MINUTES if model.pools_first else sample)
     splits = [split for split in data.scored_splits if split != "dev"] or ["dev"]
     samples = [_sample(data, split, hours=minutes / 60) for split in splits]
     clips = np.sort(np.concatenate(samples))
     if not len(clips):
         raise UserError("No test clip is in a trained language, so there is nothing to attribute.")
     labels = torch.from_numpy(data.labels[clips])
-    with gradients.exact(system):
-        found = _explain(system, feed, data, clips)
-    if data.target:
-        accuracies = torch.div(*found.ablated.double().sum(dim=0).T)
-    else:
-        accuracies = (found.ablated.argmax(dim=2) == labels[:, None]).double().mean(dim=0)
+    with gradients.exact(model):
+        found = _explain(model, objective, feed, clips)
+    accuracies = objective.accuracy(found.ablated, clips)
 
     domain_of = {split: facts["domain"] for split, facts in data.facts["splits"].items()}
     table = data.clips[clips]
     return {
-        "states": list(system.indices),
+        "states": list(model.indices),
         "splits": splits,
         "clips": len(clips),
-        "target": gradients.CTC_TARGET if data.target else gradients.TARGET,
+        "target": objective.explains.format("true"),
         "baseline": gradients.BASELINE,
         "integrated_gradients": None
         if found.attributions is None
@@ -72,21 +65,23 @@ def attribute_layers(
         "completeness_error": _completeness_error(found),
         "by_language": _mean_by(table["language"], found.attributions),
         "by_domain": _mean_by(table["split"].replace(domain_of), found.attributions),
-        "weights": system.layer_weights.tolist(),
+        "weights": model.layer_weights.tolist(),
         "ablation": (accuracies[0] - accuracies[1:]).tolist(),
-        "probes": _probes(system, feed, data, (found.means, labels)),
+        "probes": _probes(model, feed, data, (found.means, labels)),
     }
 
 
-def _probes(system: System, feed: Feed, data: TaskData, test: tuple[Tensor, Tensor]) -> list[float]:
+def _probes(
+    model: Downstream, feed: Feed, data: TaskData, test: tuple[Tensor, Tensor]
+) -> list[float]:
     def examples(split: str) -> tuple[Tensor, Tensor]:
         clips = _sample(data, split, minutes=_PROBE_MINUTES_PER_LANGUAGE)
-        return _means(system, feed, clips), torch.from_numpy(data.labels[clips])
+        return _means(model, feed, clips), torch.from_numpy(data.labels[clips])
 
     splits = examples("train"), examples("dev"), test
     return [
         probe_accuracy(len(data.languages), *((means[:, state], y) for means, y in splits))
-        for state in range(len(system.indices))
+        for state in range(len(model.indices))
     ]
 
 
@@ -101,16 +96,13 @@ def _sample(
     return subset(clips, minutes, hours)["index"].to_numpy().astype(np.int64)
 
 
-def _batches(
-    system: System, feed: Feed, clips: np.ndarray, description: str
-) -> Iterator[tuple[np.ndarray, Tensor, list[int]]]:
-    """The clean window rows of `clips` in batches, with their states and lengths."""
+def _batches(feed: Feed, clips: np.ndarray, description: str) -> Iterator[Batch]:
+    """The clean windows of `clips`."""
     rows = np.flatnonzero(np.isin(feed.windows.clip, clips) & feed.windows.is_clean)
-    batches = scoring_batches(feed, rows)
     with progress(description, len(rows)) as advance:
-        for batch, states in zip(batches, feed.stream(batches), strict=True):
-            yield batch, states.select(system.indices, system.norm), states.lengths
-            advance(len(batch))
+        for batch in feed.stream(feed.scoring_batches(rows)):
+            yield batch
+            advance(len(batch.rows))
 
 
 class _ClipMeans:
@@ -133,37 +125,32 @@ class _ClipMeans:
         return (self._sums.transpose(0, -1) / self._counts).transpose(0, -1)
 
 
-def _time_means(values: Tensor, lengths: list[int]) -> Tensor:
-    return torch.stack([window.mean(dim=1) for window in values.split(lengths, dim=1)])
+def _time_means(model: Downstream, states: States) -> Tensor:
+    windows = states.select(model.indices, model.norm).split(states.lengths, dim=1)
+    return torch.stack([window.mean(dim=1) for window in windows])
 
 
-def _means(system: System, feed: Feed, clips: np.ndarray) -> Tensor:
+def _means(model: Downstream, feed: Feed, clips: np.ndarray) -> Tensor:
     means = _ClipMeans(feed, clips)
-    for rows, values, lengths in _batches(system, feed, clips, "Fitting probes"):
-        means.add(rows, _time_means(values, lengths))
+    for batch in _batches(feed, clips, "Fitting probes"):
+        means.add(batch.rows, _time_means(model, batch.states))
     return means.result()
 
 
-def _explain(system: System, feed: Feed, data: TaskData, clips: np.ndarray) -> _PerClip:
+def _explain(model: Downstream, objective: Objective, feed: Feed, clips: np.ndarray) -> _PerClip:
     """A clip's logits are its windows' mean, so its attributions are their mean too."""
     means, ablated, attributions, differences = (_ClipMeans(feed, clips) for _ in range(4))
-    is_differentiable, ctc = True, data.target and Transcription(data, data.target)
-    for rows, values, lengths in _batches(system, feed, clips, "Attributing"):
-        terms = gradients.terms_of(system, values)
-        means.add(rows, _time_means(values, lengths))
-        if ctc:
-            labels = ctc.targets(rows)
-            credit = [
-                ctc.credit(system.emit(mix, lengths), rows) for mix in _ablated(system, terms)
-            ]
-            ablated.add(rows, torch.stack(credit, dim=1))
-        else:
-            labels = torch.from_numpy(data.labels[feed.windows.clip[rows]]).to(terms.device)
-            ablated.add(rows, _ablated_logits(system, terms, lengths))
-        integral = (
-            gradients.over_states(system, terms, lengths, labels) if is_differentiable else None
+    is_differentiable = True
+    for batch in _batches(feed, clips, "Attributing"):
+        rows, states = batch.rows, batch.states
+        means.add(rows, _time_means(model, states))
+        outputs = (
+            model.from_mix(model.mixed(states, g), states.lengths) for g in _ablations(model)
         )
-        is_differentiable = integral is not None
+        ablated.add(rows, torch.stack([objective.credit(each, rows) for each in outputs], dim=1))
+        targets = objective.targets(rows)
+        integral = is_differentiable and gradients.over_states(model, objective, states, targets)
+        is_differentiable = bool(integral)
         if integral:
             attributions.add(rows, integral.attributions)
             differences.add(rows, integral.differences)
@@ -172,19 +159,11 @@ def _explain(system: System, feed: Feed, data: TaskData, clips: np.ndarray) -> _
     return _PerClip(means.result(), ablated.result(), attributions.result(), differences.result())
 
 
-@torch.no_grad()
-def _ablated_logits(system: System, terms: Tensor, lengths: list[int]) -> Tensor:
-    if len(terms) == 1:  # without its only state a system knows nothing
-        logits = system.classify(terms[0], lengths)
-        return torch.stack([logits, torch.zeros_like(logits)], dim=1)
-    return torch.stack([system.classify(mix, lengths) for mix in _ablated(system, terms)], dim=1)
-
-
-def _ablated(system: System, terms: Tensor) -> Iterator[Tensor]:
-    """The whole mix, then that without each state, with the others' weights summing to one."""
-    yield terms.sum(dim=0)
-    for kept in 1 - torch.eye(len(terms), device=terms.device):
-        yield torch.tensordot(kept / (kept @ system.layer_weights).clamp_min(1e-12), terms, 1)
+def _ablations(model: Downstream) -> Iterator[Tensor | None]:
+    """No gates, then those that leave out each state. A mix's other weights still sum to one."""
+    yield None
+    for kept in 1 - torch.eye(len(model.mix), device=model.mix.device):
+        yield kept / (1 if model.spec.all_states else (kept @ model.layer_weights).clamp_min(1e-12))
 
 
 def _completeness_error(found: _PerClip) -> float | None:

@@ -5,13 +5,21 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from .lyrics import show_song_scores
-from .output import Json, Settings, Trust, percent, report, table
+from .output import Json, Settings, Trust, report, table
 from .results import show_rankings, show_suites
 
 app = typer.Typer()
-_RATES = {"accuracy": "accuracy", "macro_f1": "macro F1", "uar": "UAR", "cer": "CER"}
+
+
+class _WithKeys(TyperCommand):
+    """Its help lists the config keys, which are imported only then."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from ..config.manual import describe_keys
+
+        formatter.write(describe_keys() + "\n")
 
 
 @app.command()
@@ -24,15 +32,15 @@ def demo(settings: Settings = None, as_json: Json = False) -> None:
     _exit_if_failed(report(lambda: sweep("demo", base, *settings or []), as_json, _show_sweep))
 
 
-@app.command()
+@app.command(cls=_WithKeys)
 def run(settings: Settings = None, trust: Trust = False, as_json: Json = False) -> None:
-    """Train and score one system: lidbench run data=manifest.csv upstream=wavlm-large"""
+    """Fit and score one system: lidbench run data=manifest.csv upstream=wavlm-large"""
     from ..api import experiments as api
 
     report(lambda: api.run(*settings or [], trust=trust), as_json, _show_run)
 
 
-@app.command()
+@app.command(cls=_WithKeys)
 def sweep(
     settings: Settings = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and its cost.")] = False,
@@ -101,43 +109,33 @@ def _exit_if_failed(outcome: dict[str, Any]) -> None:
 
 def _show_run(result: Any) -> None:
     from ..._utils.progress import duration
-    from ...leaderboard.record.storage import scored_lyrics
+    from ...leaderboard.site.wording import heading, number
 
-    if scored_lyrics(result):
-        return show_song_scores(result)
-    config, training, splits = result["config"], result["training"], result["data"]["splits"]
     rows, names = [], list(result["task"]["metrics"])
     for split, metrics in result["metrics"].items():
-        facts = splits[split]
-        seen = (
-            f"{facts['speakers_seen_in_train']} of {facts['speakers']}"
-            if facts["speakers"]
-            else None
-        )
-        rates = (percent(metrics[name]) for name in names)
-        rows.append([split, metrics["n"], *rates, metrics["out_of_set"] or None, seen])
-    table(
-        [
-            "split",
-            ">clips",
-            *(f">{_RATES[name]} %" for name in names),
-            ">out of set",
-            ">voices in train",
-        ],
-        rows,
-        f"{config['task']}: {result['upstream']['name']}, {config['tuning']}, "
-        f"{Path(config['head']).name} head",
-    )
-    epochs = len(training["history"])
-    chosen = f"Dev chose epoch {training['best_epoch']} of {epochs}. " if epochs else ""
-    if len(averaged := training.get("averaged_epochs", [])) > 1:
-        chosen = f"Dev chose the mean of epochs {', '.join(map(str, averaged))} of {epochs}. "
+        facts = result["data"]["splits"][split]
+        seen = facts["speakers"] and f"{facts['speakers_seen_in_train']} of {facts['speakers']}"
+        values = (number(metrics.get(name), name) for name in names)
+        rows.append([split, metrics["n"], *values, metrics.get("out_of_set") or None, seen or None])
+    upstream, settings = result.get("upstream", {}).get("name"), result["system"]["settings"]
+    parts = filter(None, [upstream, result["config"].get("tuning"), f"{settings['head']} head"])
+    headings = [
+        f">{name}" for name in ("clips", *map(heading, names), "out of set", "voices in train")
+    ]
+    table(["split", *headings], rows, f"{result['task']['name']}: {', '.join(parts)}")
+
+    training = result.get("training", {})
     too_long = {"train": training.get("too_long")}
     too_long |= {split: metrics.get("too_long") for split, metrics in result["metrics"].items()}
     if counts := ", ".join(f"{count:,} in {split}" for split, count in too_long.items() if count):
         print(f"\nTargets too long for their frames, which get no loss: {counts}.")
     if departures := result["task"].get("departures"):
         print(f"\nNot the official recipe, so ranked apart: {'; '.join(departures)}.")
+    chosen = ""
+    if history := training.get("history"):
+        *others, last = training.get("averaged_epochs", [training["best_epoch"]])
+        epochs = f"the mean of epochs {', '.join(map(str, others))}," if others else "epoch"
+        chosen = f"Dev chose {epochs} {last} of {len(history)}. "
     print(
         f"\n{chosen}Cost with an empty cache: {duration(result['cost']['seconds'])}."
         f"\nRun: {result['run_dir']}"

@@ -1,7 +1,7 @@
 """`lidbench align`, and how a lyrics task's scores are shown."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -36,18 +36,3 @@ def align(
         table([">start", ">end", "line"], rows)
 
     report(work, as_json, show)
-
-
-def show_song_scores(result: Any) -> None:
-    from ...leaderboard.site.wording import heading, number
-
-    names = list(result["task"]["metrics"])
-    table(
-        ["split", ">songs", *(f">{heading(name)}" for name in names)],
-        (
-            [split, metrics["n"], *(number(metrics[name], name) for name in names)]
-            for split, metrics in result["metrics"].items()
-        ),
-        f"{result['task']['name']}: {result['upstream']['name']}",
-    )
-    print(f"\nRun: {result['run_dir']}")

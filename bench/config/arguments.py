@@ -9,7 +9,7 @@ import yaml
 from ... import UserError
 from ..._utils.files import read_text
 from ...leaderboard.record.layout import CONFIG_FILE, RESULT_FILE
-from .settings import LOCAL_KEYS, UNRECORDED_KEYS, Settings, flatten
+from .settings import Settings, flatten
 
 _PACKAGED = Path(__file__).with_name("presets")
 
@@ -65,16 +65,17 @@ def _read(path: Path) -> Settings:
 
 
 def _read_of_run(path: Path, typed: Settings, trust: bool) -> Settings:
-    from .resolution import stored_settings
+    from .resolution import check_keys, stored_settings
+    from .schema import Role
     from .trust import check_trusted
 
     settings = stored_settings(_read(path), path)
     if not trust:
         in_force = {key: value for key, value in settings.items() if key not in typed}
-        for key in in_force:
-            if key.partition(".")[0] in (*UNRECORDED_KEYS, *LOCAL_KEYS):
+        for name, key in check_keys(in_force).items():
+            if key.role in (Role.LOCAL, Role.PRIVATE):
                 raise UserError(
-                    f"{path} sets {key}, which lidbench leaves to whoever repeats a run. "
+                    f"{path} sets {name}, which lidbench leaves to whoever repeats a run. "
                     "Delete that line, or read the file and repeat the command with --trust."
                 )
         check_trusted(in_force)

@@ -1,10 +1,8 @@
-"""Which valid settings make an experiment together."""
+"""Which valid values make an experiment together."""
 
 from ... import UserError, upstreams
-from ...tasks.definitions import TASKS
 from ...tasks.protocol.transcripts import MONO_RUNS
 from ...upstreams.sources import is_plugin
-from ..heads import HEADS
 from .keys import Config
 
 
@@ -12,10 +10,11 @@ class MeaninglessError(UserError):
     """Valid values that make no experiment together. A sweep leaves such cells out."""
 
 
-def check_combination(config: Config, card: upstreams.Card) -> None:
+def check_combination(config: Config) -> None:
+    _check_task(config)
     _check_training(config)
-    _check_ctc(config)
-    _check_upstream(config, card)
+    if config.head_spec.is_network and config.card:
+        _check_upstream(config, config.card)
 
 
 def check_recogniser(card: upstreams.Card) -> None:
@@ -26,43 +25,42 @@ def check_recogniser(card: upstreams.Card) -> None:
         )
 
 
-def _check_training(config: Config) -> None:
-    if TASKS[config.task].adds_speech and not config.speech:
-        raise UserError(f"task={config.task} needs speech=CORPUS beside the singing in data=.")
-    if config.speech and not TASKS[config.task].adds_speech:
-        raise UserError(f"task={config.task} takes no speech=. Use task=ulid, or leave it out.")
-    if config.devices > 1 and config.train.batch_size < 2 * config.devices:
-        raise UserError("train.batch_size is shared by all devices. Give each at least 2 clips.")
-    is_fitted = config.head in HEADS and HEADS[config.head].is_fitted
-    if (is_fitted or config.head == "linear") and config.backend:
-        raise MeaninglessError(f"backend= takes an embedding, which {config.head} does not give.")
-    if (is_fitted or config.head == "linear") and config.fusion:
-        raise MeaninglessError(f"{config.head} cannot share separate inputs. Use fusion=append.")
-    if config.frozen:
-        return
-    if is_fitted or config.pca or config.units:
-        raise MeaninglessError("What is fitted needs frozen states. Use tuning=frozen.")
-    if config.precision == "int8":
-        raise MeaninglessError("No gradient passes through int8. Use precision=auto to finetune.")
-    if config.layers.isdigit():
-        raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
-    if config.feed in ("pooled", "frames"):
-        raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
-    if (config.train.warmup_epochs or 0) >= config.train.epochs:
-        raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
-
-
-def _check_ctc(config: Config) -> None:
-    task, train = TASKS[config.task], config.train
+def _check_task(config: Config) -> None:
+    task, head = config.task_spec, config.head_spec
+    if task.annotations:
+        return _check_lyrics(config)
+    if head.kind == "recogniser" or "align.segment" in config.unused:
+        raise MeaninglessError(f"task={task.name} takes no align. keys and no head=recogniser.")
+    if task.adds_speech and not config.speech:
+        raise UserError(f"task={task.name} needs speech=CORPUS beside the singing in data=.")
+    if config.speech and not task.adds_speech:
+        raise UserError(f"task={task.name} takes no speech=. Use task=ulid, or leave it out.")
     if task.is_monolingual and not config.mono:
         runs = ", ".join(MONO_RUNS)
         raise UserError(f"task={task.name} needs mono=, with a language or one of {runs}.")
-    if config.mono and not task.is_monolingual:
-        raise MeaninglessError(f"task={task.name} takes no mono=. Use an ml-superb-mono task.")
-    if task.writes_text and config.head != "ctc":
-        raise MeaninglessError(f"{config.head} writes no text. Use head=ctc for {task.name}.")
-    if config.head == "ctc" and (config.backend or config.fusion):
-        raise MeaninglessError("ctc has no embedding. Leave out backend= and fusion=.")
+    if task.writes_text and not head.writes_tokens:
+        raise MeaninglessError(f"{head.name} writes no text. Use head=ctc for {task.name}.")
+
+
+def _check_lyrics(config: Config) -> None:
+    for name in ["head"] if config.head_spec.kind != "recogniser" else config.unused:
+        raise MeaninglessError(f"task={config.task} trains nothing. Leave out {name}=.")
+    if config.align.run and config.precision != "auto":
+        raise MeaninglessError("align.run is used at its own precision. Leave out precision=.")
+    if config.card and not config.align.run:
+        check_recogniser(config.card)
+
+
+def _check_training(config: Config) -> None:
+    head, train = config.head_spec, config.train
+    if not config.frozen:
+        _check_finetuning(config)
+    if head.kind != "trained":
+        if config.devices > 1:
+            raise MeaninglessError(f"{head.name} is not trained by gradient. Use devices=1.")
+        return
+    if config.devices > 1 and train.batch_size < 2 * config.devices:
+        raise UserError("train.batch_size is shared by all devices. Give each at least 2 clips.")
     if (train.batches_per_epoch or 0) % train.accumulate:
         raise UserError(
             f"train.batches_per_epoch={train.batches_per_epoch} would end an epoch within an "
@@ -70,23 +68,37 @@ def _check_ctc(config: Config) -> None:
         )
 
 
+def _check_finetuning(config: Config) -> None:
+    if config.head_spec.kind == "fitted" or config.pca or config.units:
+        raise MeaninglessError("What is fitted needs frozen states. Use tuning=frozen.")
+    if config.precision == "int8":
+        raise MeaninglessError("No gradient passes through int8. Use precision=auto to finetune.")
+    if config.layers.isdigit():
+        raise MeaninglessError("Finetuning takes layers=weighted or layers=last.")
+    if config.feed in ("pooled", "frames"):
+        raise MeaninglessError("Stored features cannot be finetuned. Use feed=auto.")
+    if config.train.warmup_epochs >= config.train.epochs:
+        raise MeaninglessError("The warm-up takes every epoch. Lower train.warmup_epochs.")
+
+
 def _check_upstream(config: Config, card: upstreams.Card) -> None:
+    head = config.head_spec
     if card.is_signal_processing and not config.frozen:
         raise MeaninglessError(f"{card.name} has no weights to finetune. Use tuning=frozen.")
     if card.parts and not config.frozen:
         raise MeaninglessError(f"{card.name} takes chosen states as they are. Use tuning=frozen.")
-    if card.has_one_state and config.layers not in ("weighted", "last", "0"):
+    if card.has_one_state and config.layers != "weighted":
         raise MeaninglessError(f"{card.name} has only one state. Leave out layers=.")
-    if config.fusion and len(card.parts) < 2:
+    if config.fusion == "separate" and len(card.parts) < 2:
         raise MeaninglessError("fusion=separate needs several upstreams, joined as in A@6+B@4.")
-    if config.head == "prlm" and not config.units and not _may_give_tokens(card):
+    if head.needs_tokens and not config.units and not _may_give_tokens(card):
         raise MeaninglessError(
-            f"prlm needs tokens. Use a PLLR upstream for {card.name}, or units=."
+            f"{head.name} needs tokens. Use a PLLR upstream for {card.name}, or units=."
         )
-    if card.has_zero_mean and config.head == "linear" and not config.units:
+    if card.has_zero_mean and head.pools_first and not config.units:
         raise MeaninglessError(
-            f"Every clip of {card.name} has a mean of zero, which leaves the linear head nothing. "
-            "Use head=xvector or head=ivector."
+            f"Every clip of {card.name} has a mean of zero, which leaves the {head.name} head "
+            "nothing. Use head=xvector or head=ivector."
         )
 
 

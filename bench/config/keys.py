@@ -1,135 +1,317 @@
-"""Every setting of a run, with its type and default. docs/configuration.md explains each."""
+"""Every key of a run. A key may depend on those above it, and is None where it does not apply."""
 
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from ...tasks.augmentation import AugmentationSpec
-from ...tasks.definitions import TASKS
-from ...tasks.protocol.task_data import DataSpec
+from ... import upstreams
+from ..._utils.files import home
+from ...tasks.augmentation import FOLDS, AugmentationSpec
+from ...tasks.definitions import TASKS, Task
+from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS, DataSpec
 from ...tasks.protocol.transcripts import Target
+from ..heads import HEAD_NAMES, HeadSpec, find_head
+from . import conditions as when
+from . import spelling
+from .schema import Role, key, keys_of
 
-# Defaults of 0 and "" stand for "the task's or the head's own", which `resolve` fills in.
+# `neutral=None` marks the keys that a row's settings state even at their defaults.
+trained = partial(key, applies=when.TRAINED)
+finetuned = partial(key, applies=when.FINETUNED)
+rate = partial(key, above=0, role=Role.CHOSEN_ON_DEV, neutral=None)
+exponent = partial(key, at_least=0, at_most=1, applies=when.UPSAMPLED, neutral=None)
+seconds = partial(key, at_least=0.1, at_most=MAX_WINDOW_SECONDS, neutral=None)
+folder = partial(key, applies=when.CORRUPTED, normalise=spelling.path)
+corpus = partial(key, role=Role.INPUT, normalise=spelling.source)
+local = partial(key, role=Role.LOCAL)
+private = partial(key, role=Role.PRIVATE)
 
 
 @dataclass
 class Train:
-    epochs: int = 0
-    batch_size: int = 0
-    accumulate: int = 1
-    lr: float = 0.0
-    upstream_lr: float | None = None
-    warmup_epochs: int | None = None
-    checkpointing: bool | None = None
-    cnn: bool | None = None
-    lora_rank: int | None = None
-    minutes: float | None = None
-    hours: float | None = None
-    sampler: str = "shuffle"
-    language_exponent: float | None = None
-    source_exponent: float | None = None
-    batches_per_epoch: int | None = None
-    weight_decay: float | None = None
-    clip_norm: float | None = None
-    average: int | None = None
+    epochs: int = trained("Dev loss picks the epoch that is kept", 30, at_least=1, neutral=None)
+    batch_size: int = trained(
+        "Windows per step, over all devices",
+        lambda c: 32 if c.frozen else 8,
+        shown_default="32; 8 when finetuning",
+        at_least=1,
+        neutral=None,
+    )
+    accumulate: int = trained("Steps per update", 1, at_least=1)
+    lr: float = rate(
+        "Adam's rate for the layer mix and the head",
+        lambda c: c.head_spec.lr,
+        shown_default="0.001; 0.01 for `linear`",
+        applies=when.TRAINED,
+    )
+    weight_decay: float = trained("Adam's L2 penalty", 0.0, at_least=0)
+    clip_norm: float | None = trained("The gradient's largest norm", above=0)
+    average: int = trained("How many of the best epochs' weights are averaged", 1, at_least=1)
+    upstream_lr: float = rate(
+        "Adam's rate for the upstream", 2e-5, unless=(when.LORA, 3e-4), applies=when.FINETUNED
+    )
+    warmup_epochs: int = finetuned("Epochs in which only the head trains", 0, at_least=0)
+    checkpointing: bool = finetuned("Recompute each block's activations to save memory", False)
+    cnn: bool = key("Train the CNN too", False, applies=when.FULL)
+    lora_rank: int = key("Also LoRA's alpha", 16, at_least=1, applies=when.LORA, neutral=None)
+    minutes: float | None = key("Training audio per language", above=0, applies=when.TRAIN_SPLIT)
+    hours: float | None = key("Training audio in all", above=0, applies=when.TRAIN_SPLIT)
+    sampler: str = trained(
+        "`upsample` draws languages, then sources, as mHuBERT-147 does; `sorted` batches clips of "
+        "like length",
+        "shuffle",
+        choices=["shuffle", "upsample", "sorted"],
+    )
+    language_exponent: float = exponent("1 draws languages in proportion, 0 uniformly", 0.7)
+    source_exponent: float = exponent("The same for a language's sources", 0.9)
+    batches_per_epoch: int | None = key(
+        "The steps between two scorings of dev",
+        shown_default="one pass",
+        at_least=1,
+        applies=when.SORTED,
+    )
 
 
 @dataclass
 class Window:
-    train_seconds: float = 20.0
-    eval_seconds: float = 20.0
-    vocals: bool = False
+    train_seconds: float = seconds(
+        "The longest audio that the upstream sees at once", 20.0, applies=when.TRAINING_WINDOWS
+    )
+    eval_seconds: float = seconds("The same in dev and test", 20.0, applies=when.CLASSIFIER)
+    vocals: bool = key(
+        "Train on fixed-length chunks of the sung parts", False, applies=when.TRAINING_WINDOWS
+    )
 
 
 @dataclass
 class Augmentation:
-    musan: str | None = None
-    rooms: str | None = None
-    speed: bool | None = None
-    telephone: bool | None = None
-    specaugment: bool | None = None
-    seed: int | None = None
+    musan: str | None = folder("A folder of real noises, music and babble")
+    rooms: str | None = folder("A folder of real room responses")
+    speed: bool = key("Add copies at 0.9 and 1.1 times the speed", False, applies=when.NETWORK)
+    telephone: bool = key("Add a telephone copy", False, applies=when.NETWORK)
+    specaugment: bool = key("Mask the head's input", False, applies=when.TRAINED_CLASSIFIER)
+    seed: int = key(
+        "Apart from `seed`, so that replicates share stored features",
+        0,
+        at_least=0,
+        at_most=2**32 - 1,
+        applies=when.CORRUPTED,
+    )
 
 
 @dataclass
 class Align:
-    segment: bool | None = None
-    separate: str | None = None
-    run: str | None = None
+    segment: bool = key("Cut songs at anchors", True, applies=when.LYRICS, neutral=None)
+    separate: str | None = key("A Demucs model", needs=when.LYRICS, normalise=spelling.source)
+    run: str | None = key("A CTC run as the recogniser", needs=when.LYRICS, normalise=spelling.path)
 
 
 @dataclass
 class Cache:
-    dir: str = ""
-    max_gb: float = 50.0
+    dir: str = local(
+        "Features and the audio index. Model files follow `HF_HOME`",
+        lambda c: str(home()),
+        shown_default="`LIDBENCH_HOME`, else the user's cache folder",
+        normalise=spelling.path,
+    )
+    max_gb: float = local("The budget for stored features", 50.0, at_least=0)
 
 
 @dataclass
 class Wandb:
-    mode: str = "disabled"
-    project: str = "lidbench"
-    entity: str | None = None
+    mode: str = private("Logging to W&B", "disabled", choices=["disabled", "offline", "online"])
+    project: str = private("The W&B project", "lidbench")
+    entity: str | None = private("The W&B team or user")
 
 
 @dataclass
 class Slurm:
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    minutes: int = 240
-    memory_gb: float | None = None
-    cpus: int | None = None
-    gpus: int | None = None
-    setup: list[str] = field(default_factory=list)
-    array_limit: int = 32
-    max_requeues: int = 20
-    wait: bool = False
+    partition: str | None = private("As in `sbatch`")
+    account: str | None = private("As in `sbatch`")
+    qos: str | None = private("As in `sbatch`")
+    minutes: int = private("Each job's time limit, at which it is requeued", 240, at_least=1)
+    max_requeues: int = private("How often a job may reach that limit", 20)
+    memory_gb: float | None = private("For each job")
+    cpus: int | None = private("For each job", at_least=1)
+    gpus: int | None = private("For each job; `devices` with `device=cuda`, else 0", at_least=0)
+    setup: list[str] = private("Shell lines that run before each job", lambda c: [])
+    array_limit: int = private("Jobs of one upstream that run at once", 32, at_least=1)
+    wait: bool = private("Keep the command waiting until the jobs have ended", False)
 
 
 @dataclass
 class Config:
-    task: str = "lid"
-    data: str = ""
-    speech: str | None = None
-    mono: str | None = None
-    test_sets: dict[str, str] = field(default_factory=dict)
-    skip_bad_audio: bool | None = None
-    upstream: str = ""
-    layers: str = "weighted"
-    layer_norm: bool = False
-    tuning: str = "frozen"
-    fusion: str | None = None
-    pca: int | None = None
-    units: int | None = None
-    head: str = ""
-    head_options: dict[str, str] = field(default_factory=dict)
-    backend: str | None = None
-    augment: str = "none"
+    task: str = key("See [tasks](tasks.md)", "lid", choices=list(TASKS), neutral=None)
+    mono: str | None = key(
+        "The [run or language](ml-superb.md)", needs=when.MONOLINGUAL, normalise=spelling.mono
+    )
+    data: str = corpus("A [manifest](data.md), a [corpus folder](corpora.md) or `hf:org/name`")
+    speech: str | None = corpus("The speech corpus of `ulid`", applies=when.TRAIN_SPLIT)
+    test_sets: dict[str, str] = key(
+        "A further corpus, scored as the split `NAME`",
+        lambda c: {},
+        applies=when.TRAIN_SPLIT,
+        role=Role.EVALUATION,
+        normalise=spelling.sources,
+    )
+    skip_bad_audio: bool = key(
+        "Leave out and count clips with [bad audio](data.md#bad-audio), instead of stopping",
+        False,
+        role=Role.EVALUATION,
+    )
+    head: str = key(
+        "See [heads](training.md#heads)",
+        "linear",
+        choices=HEAD_NAMES,
+        form=("file.py:Class", ".*:.*"),
+        neutral=None,
+        normalise=spelling.plugin,
+    )
+    head_options: dict[str, str] = key(
+        "A keyword argument of the head, such as `head_options.gaussians=1024`",
+        lambda c: {},
+        normalise=spelling.head_options,
+    )
+    backend: str | None = key(
+        "Replaces the trained head's classifier",
+        choices=["lr", "gaussian", "svm"],
+        needs=when.EMBEDDING,
+    )
+    upstream: str = key(
+        "A [card's name](upstreams.md), or [your own](plugins.md)",
+        applies=when.UPSTREAM,
+        role=Role.INPUT,
+        normalise=spelling.plugin,
+    )
+    candidates: list[str] = key(
+        "Set by [`select=upstream`](sweeps.md#the-grid)",
+        lambda c: [],
+        applies=when.UPSTREAM,
+        role=Role.EVALUATION,
+        normalise=spelling.names,
+    )
+    tuning: str = key(
+        "See [finetuning](training.md#finetuning)",
+        "frozen",
+        choices=["frozen", "full", "lora"],
+        form=("top-N", r"top-[1-9]\d*"),
+        applies=when.NETWORK,
+        normalise=spelling.lower,
+    )
+    pca: int | None = key(
+        "Dimensions, [fitted on train](features.md)",
+        at_least=1,
+        applies=when.NETWORK,
+        needs=when.MIXED,
+    )
+    units: int | None = key(
+        "K-means units, fitted on train",
+        at_least=2,
+        at_most=10_000,
+        applies=when.NETWORK,
+        needs=when.MIXED,
+    )
+    layers: str = key(
+        "`weighted` is a learned softmax-weighted sum of all states",
+        "weighted",
+        unless=(when.FITTED_INPUT, "last"),
+        choices=["weighted", "last"],
+        form=("a state's index", r"\d+"),
+        applies=when.NETWORK,
+        normalise=spelling.layers,
+    )
+    layer_norm: bool = key(
+        "Standardise each frame of each state before the sum",
+        True,
+        unless=(when.UNNORMED, False),
+        applies=when.NETWORK,
+        neutral=None,
+    )
+    fusion: str = key(
+        "`separate` gives each of the [joined upstreams](features.md) its own input to one head",
+        "append",
+        choices=["append", "separate"],
+        applies=when.NETWORK,
+        needs=when.FRAME_CLASSIFIER,
+    )
+    augment: str = key(
+        "See [augmentation](augmentation.md)", "none", choices=list(FOLDS), applies=when.NETWORK
+    )
     augmentation: Augmentation = field(default_factory=Augmentation)
-    precision: str = "auto"
-    seed: int = 1
-    candidates: list[str] = field(default_factory=list)
-    """With `select=upstream`: the upstreams among which the leaderboard chooses on dev."""
+    precision: str = key(
+        "See [precision](upstreams.md#precision)",
+        "auto",
+        choices=["auto", "fp32", "bf16", "int8"],
+        applies=when.UPSTREAM,
+        normalise=spelling.precision,
+    )
+    seed: int = key(
+        "Initial weights, batch order and dropout. Splits and subsets do not depend on it",
+        1,
+        at_least=0,
+        at_most=2**32 - 1,
+        applies=when.TRAIN_SPLIT,
+        role=Role.INPUT,
+    )
     train: Train = field(default_factory=Train)
     window: Window = field(default_factory=Window)
     align: Align = field(default_factory=Align)
-    feed: str = "auto"
-    attribute: bool = False
-    device: str = "auto"
-    devices: int = 1
-    out: str = "runs"
-    launcher: str = "local"
-    workers: int | None = None
+    feed: str = key(
+        "See [feeds](training.md#feeds-and-the-cache)",
+        "auto",
+        choices=["auto", "pooled", "frames", "live"],
+        applies=when.NETWORK,
+        role=Role.EXECUTION,
+    )
+    attribute: bool = key(
+        "Also compute [layer attribution](attribution.md)",
+        False,
+        applies=when.NETWORK,
+        role=Role.EXECUTION,
+    )
+    out: str = local("The folder of the run folders", "runs", normalise=spelling.path)
+    device: str = local(
+        "`auto` takes a GPU if there is one",
+        "auto",
+        choices=["auto", "cpu", "cuda"],
+        form=("cuda:N", r"cuda:\d+"),
+        normalise=spelling.lower,
+    )
+    devices: int = local("GPUs, or CPU processes, that train one run together", 1, at_least=1)
     cache: Cache = field(default_factory=Cache)
+    launcher: str = private("See [Slurm](sweeps.md#slurm)", "local", choices=["local", "slurm"])
+    workers: int | None = private(
+        "Local processes of a sweep", shown_default="one per GPU, or per 8 cores", at_least=1
+    )
     wandb: Wandb = field(default_factory=Wandb)
     slurm: Slurm = field(default_factory=Slurm)
 
-    @property
-    def frozen(self) -> bool:
-        return self.tuning == "frozen"
+    def __post_init__(self) -> None:
+        self.unused: list[str] = []
+        """The keys that were given but do not apply."""
 
     @property
-    def scores_lyrics(self) -> bool:
-        return bool(TASKS[self.task].annotations)
+    def task_spec(self) -> Task:
+        return TASKS[self.task]
+
+    @cached_property
+    def head_spec(self) -> HeadSpec:
+        return find_head(self.head)
+
+    @cached_property
+    def card(self) -> upstreams.Card | None:
+        return upstreams.resolve(self.upstream) if self.upstream else None
+
+    @property
+    def frozen(self) -> bool:
+        return self.tuning in (None, "frozen")
+
+    @property
+    def pools_first(self) -> bool:
+        """Whether nothing between the upstream and the head's mean needs single frames."""
+        needs_frames = self.pca or self.units or self.augmentation.specaugment
+        return self.head_spec.pools_first and not needs_frames
 
     @property
     def cache_dir(self) -> Path:
@@ -137,24 +319,25 @@ class Config:
 
     @property
     def target(self) -> Target | None:
-        task = TASKS[self.task]
-        return Target(task.writes_tag, task.writes_text, self.mono) if self.head == "ctc" else None
+        task, is_ctc = self.task_spec, self.head_spec.writes_tokens
+        return Target(task.writes_tag, task.writes_text, self.mono) if is_ctc else None
 
     @property
     def data_spec(self) -> DataSpec:
-        options = {key: value for key, value in vars(self.augmentation).items() if value}
-        options.pop("specaugment", None)  # it acts on features, in the system
+        def given(group: Any) -> dict[str, Any]:
+            return {name: v for name, v in vars(group).items() if v and name != "specaugment"}
+
         return DataSpec(
             self.task,
             self.data,
             self.speech,
-            tuple(sorted(self.test_sets.items())),
+            tuple(sorted((self.test_sets or {}).items())),
             self.train.minutes,
             self.train.hours,
-            **vars(self.window),
-            augmentation=AugmentationSpec(self.augment, **options),
+            **given(self.window),
+            augmentation=AugmentationSpec(self.augment or "none", **given(self.augmentation)),
             target=self.target,
-            skip_bad_audio=bool(self.skip_bad_audio),
+            skip_bad_audio=self.skip_bad_audio,
         )
 
     @property
@@ -164,3 +347,6 @@ class Config:
         sampling = train.sampler, train.language_exponent, train.source_exponent
         sizes = train.batch_size, train.accumulate, train.batches_per_epoch
         return self.data_spec, self.seed, sizes, sampling
+
+
+KEYS = {declared.name: declared for declared in keys_of(Config)}

@@ -8,11 +8,6 @@ from ... import UserError
 Settings = dict[str, Any]
 """Values are text, None or lists; `resolve` gives them their types."""
 
-UNRECORDED_KEYS = ("slurm", "wandb", "launcher", "workers")
-"""In no file of a run: run folders get shared, and a cluster's set-up may well hold tokens."""
-LOCAL_KEYS = ("out", "cache", "device", "devices")
-"""Not in a run's config.yaml: whoever repeats it does so in their own folders and hardware."""
-
 
 def only(settings: Settings, known: Sequence[str]) -> Settings:
     """For commands that take just a few of the keys."""

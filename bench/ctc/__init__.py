@@ -1,1 +1,1 @@
-"""A finished CTC run as a recogniser, and what it writes for any audio."""
+"""A finished CTC run, for use from Python."""

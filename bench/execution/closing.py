@@ -6,10 +6,11 @@ from ... import UserError
 from ..._utils.errors import RunError
 from ..._utils.locks import is_locked
 from ..._utils.progress import say
-from ...leaderboard.record.storage import Result
+from ...leaderboard.record.schema import Result
 from ...leaderboard.site.build import Site, build_site
 from ...leaderboard.site.output import ForeignFileError
 from ..features.space import unpin
+from .fusing import fuse
 from .plan import Plan
 from .tracking import track
 
@@ -17,16 +18,14 @@ from .tracking import track
 def close(plan: Plan) -> tuple[Site | None, list[Result]]:
     """Return the leaderboard, or None if no run has finished, and the sweep's fusions."""
     account(plan)
-    done = {cell.slot.key: cell for cell in plan.cells if cell.is_trained}
+    done = {cell.slot.key: cell for cell in plan.cells if cell.run_dir}
     if not done:
         return None, []
     fused = []
     for members in plan.fusions:
         if all(key in done for key in members):
-            from ..api.fusion import fuse
-
             try:
-                fused.append(fuse(*(done[key].run_dir for key in members)))
+                fused.append(fuse(*(done[key].run_dir or "" for key in members)))
             except UserError as error:
                 say(f"A fusion is left out. {error}")
         else:
@@ -55,7 +54,7 @@ def account(plan: Plan) -> None:
         unpin(plan.config.cache_dir, pin)
     for cell in plan.cells:
         if cell.is_done:
-            cell.slot.record("done", reason=None)
+            cell.record("done")
         elif cell.slot.recorded_state != "failed" and not is_locked(cell.lock_path):
             cell.slot.fail(
                 RunError("Its job ended early. See the log; the same command resumes it.")

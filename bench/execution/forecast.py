@@ -17,14 +17,14 @@ from ...upstreams.contract import probe_wave
 from ...upstreams.sources import pending_download
 from ...upstreams.upstream import Upstream
 from ..config.keys import Config
-from ..features.cache import FeatureCache, Need
-from ..features.planning import Demand, need_of, ordered_needs, stored_kind
+from ..downstream import Downstream, state_indices
+from ..features.cache import FeatureCache, StoreSpec
+from ..features.feeds import Batch, Feed
+from ..features.planning import FeedRequest, ordered_specs, store_spec, stored_kind
 from ..features.states import States
-from ..heads import head_of
-from ..heads.downstream import System, state_indices
-from ..objectives.classification import objective_of
-from ..runs.cell import Cell, slot_of
-from ..training.ranks import choose_device
+from ..ranks import choose_device
+from ..runs.cell import Cell, find_runs
+from ..runs.identity import request_key
 from .grid import Grid
 from .plan import make_cell, prepare_data
 
@@ -40,32 +40,42 @@ def forecast(grid: Grid) -> dict[str, Any]:
         by_upstream[config.upstream, config.precision].append((config, label))
     rows: dict[str, dict[str, Any]] = {label: {"state": "done"} for _, label in grid.configs}
     downloads, disk_bytes, seconds = [], 0, 0.0
-    for (name, precision), configs in by_upstream.items():
-        card = upstreams.resolve(name)
+    for (_, precision), configs in by_upstream.items():
+        card, device = configs[0][0].card, configs[0][0].device
         with _broken_on_error(rows, [label for _, label in configs]):
-            if download := pending_download(card):
+            if card and (download := pending_download(card)):
                 downloads.append(download)
                 rows |= {label: _unmeasured(config) for config, label in configs}
                 continue
-            located = upstreams.locate(card)
-            upstream = Upstream(located, precision, str(choose_device(configs[0][0].device)))
-            demands = {}
+            located, cells = card and upstreams.locate(card), []
             for config, label in configs:
                 with _broken_on_error(rows, [label]):
-                    data = datas[config.data_spec]
-                    cell = make_cell(config, label, located.fingerprint, data)
-                    indices = state_indices(config.layers, upstream)
-                    if not cell.is_done:
-                        demands[cell] = Demand(config, cell.head.pools_first, indices, data)
-            if demands:
-                estimate = _Estimate(upstream, demands)
-                rows |= {
-                    c.slot.label: {"state": "pending", "feed": f} for c, f in estimate.feeds.items()
-                }
+                    fingerprint = located and located.fingerprint
+                    cells.append(make_cell(config, label, fingerprint, datas[config.data_spec]))
+            find_runs(cells)
+            cells = [cell for cell in cells if not cell.is_done]
+            rows |= {cell.slot.label: {"state": "pending"} for cell in cells}
+            if not (located and cells):
+                continue
+            upstream, requests = Upstream(located, precision, str(choose_device(device))), {}
+            for cell in cells:
+                with _broken_on_error(rows, [cell.slot.label]):
+                    indices = state_indices(cell.config.layers or "last", upstream)
+                    data = datas[cell.config.data_spec]
+                    data = (
+                        data.only(splits)
+                        if cell.runs() and (splits := cell.splits_to_score())
+                        else data
+                    )
+                    requests[cell] = FeedRequest(cell.config, indices, data)
+            if requests:
+                estimate = _Estimate(upstream, requests)
+                for cell, feed in estimate.feeds.items():
+                    rows[cell.slot.label]["feed"] = feed
                 disk_bytes += estimate.disk_bytes
                 seconds += estimate.seconds
     cells = [{"cell": label, **row} for label, row in rows.items()]
-    label_of = {slot_of(config, label).key: label for config, label in grid.configs}
+    label_of = {request_key(config): label for config, label in grid.configs}
     return {
         "cells": cells,
         "failed": [cell for cell in cells if cell["state"] == "broken"],
@@ -86,7 +96,7 @@ def _broken_on_error(rows: dict[str, dict[str, Any]], labels: list[str]) -> Iter
 
 
 def _unmeasured(config: Config) -> dict[str, Any]:
-    kind = stored_kind(config, head_of(config).pools_first)
+    kind = stored_kind(config)
     feed = "frames if they fit, else live" if kind == "frames" else kind or "live"
     return {"state": "needs download", "feed": feed}
 
@@ -94,7 +104,7 @@ def _unmeasured(config: Config) -> dict[str, Any]:
 class _Estimate:
     """The feeds, new disk space and time of one upstream's unfinished cells."""
 
-    def __init__(self, upstream: Upstream, demands: dict[Cell, Demand]) -> None:
+    def __init__(self, upstream: Upstream, requests: dict[Cell, FeedRequest]) -> None:
         self.feeds: dict[Cell, str] = {}
         self.disk_bytes, self.seconds = 0, 0.0
         self._upstream = upstream
@@ -102,88 +112,85 @@ class _Estimate:
         with torch.no_grad():
             pass_seconds = _timed(lambda: upstream(waves), upstream.device)
         self._seconds_per_sample = pass_seconds / sum(map(len, waves))
-        stored = self._store(next(iter(demands)).config, list(demands.values()))
+        stored = self._store(next(iter(requests)).config, list(requests.values()))
         live_passes, step_seconds = {}, {}
-        for cell, demand in demands.items():
-            need, config = need_of(demand), cell.config
-            feed = need.kind if need and need in stored else "live"
+        for cell, request in requests.items():
+            spec, config = store_spec(request), cell.config
+            feed = spec.kind if spec and spec in stored else "live"
             self.feeds[cell] = feed
-            if config.scores_lyrics:
-                live_passes[cell] = float(demand.data.windows.num_samples.sum())
-            if cell.head.is_fitted:
-                continue  # its cost cannot be had without fitting it
+            if config.head_spec.kind != "trained" or cell.runs():
+                # What fitting costs cannot be had without doing it.
+                live_passes[cell] = float(request.data.windows.num_samples.sum()) * (feed == "live")
+                continue
             key = (
-                cell.head.name,
+                config.head,
                 feed,
                 config.data_spec,
                 config.train.batch_size,
-                len(demand.indices),
+                len(request.indices),
             )
             if key not in step_seconds:
-                step_seconds[key] = self._head_step_seconds(cell, demand, feed)
-            num_steps = config.train.epochs * _batches_per_epoch(demand)
+                step_seconds[key] = self._head_step_seconds(cell, request, feed)
+            num_steps = config.train.epochs * _batches_per_epoch(request)
             self.seconds += num_steps * step_seconds[key]
             if feed == "live":
-                live_passes[config.schedule_key if config.frozen else cell] = _live_samples(demand)
+                live_passes[config.schedule_key if config.frozen else cell] = _live_samples(request)
         self.seconds += sum(live_passes.values()) * self._seconds_per_sample
 
-    def _store(self, config: Config, demands: list[Demand]) -> list[Need]:
-        """The needs that fit the budget, counting their bytes and one pass for each data set."""
+    def _store(self, config: Config, requests: list[FeedRequest]) -> list[StoreSpec]:
+        """The stores that fit the budget, counting their bytes and one pass for each data set."""
         cache = FeatureCache(config.cache_dir, config.cache.max_gb, self._upstream)
-        stored: list[Need] = []
+        stored: list[StoreSpec] = []
         shares: dict[TaskData, float] = defaultdict(float)
-        for need in ordered_needs(demands):
+        for spec in ordered_specs(requests):
             alike = (
-                other for other in stored if (other.kind, other.data) == (need.kind, need.data)
+                other for other in stored if (other.kind, other.data) == (spec.kind, spec.data)
             )
-            is_served = any(set(need.indices) <= set(other.indices) for other in alike)
-            new_bytes = 0 if is_served else cache.look_up(need, verify=False)[1]
+            is_served = any(set(spec.indices) <= set(other.indices) for other in alike)
+            new_bytes = 0 if is_served else cache.look_up(spec, verify=False)[1]
             if not new_bytes or self.disk_bytes + new_bytes <= config.cache.max_gb * 1e9:
-                stored.append(need)
+                stored.append(spec)
                 self.disk_bytes += new_bytes
                 whole_bytes = cache.bytes_for(
-                    need.kind, need.indices, need.data.windows.num_samples
+                    spec.kind, spec.indices, spec.data.windows.num_samples
                 )
-                shares[need.data] = max(shares[need.data], new_bytes / whole_bytes)
+                shares[spec.data] = max(shares[spec.data], new_bytes / whole_bytes)
         samples = sum(share * data.windows.num_samples.sum() for data, share in shares.items())
         self.seconds += float(samples) * self._seconds_per_sample
         return stored
 
-    def _head_step_seconds(self, cell: Cell, demand: Demand, feed: str) -> float:
-        upstream, data = self._upstream, demand.data
-        system = System(cell.config, cell.head, upstream, num_outputs(data.facts)).to(
-            upstream.device
-        )
-        optimizer = torch.optim.Adam(system.parameters(), fused=True)
+    def _head_step_seconds(self, cell: Cell, request: FeedRequest, feed: str) -> float:
+        upstream, data = self._upstream, request.data
+        model = Downstream(cell.config, upstream, num_outputs(data.facts)).to(upstream.device)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
         mean_seconds = data.windows.num_samples[data.rows("train")].mean() / SAMPLE_RATE
         frames = 1 if feed == "pooled" else max(1, int(mean_seconds * upstream.frames_per_second))
         batch_size = cell.config.train.batch_size
         num_clips = batch_size if feed == "pooled" else min(batch_size, 8)
         values = torch.ones(
-            len(demand.indices), num_clips * frames, upstream.width, device=upstream.device
+            len(request.indices), num_clips * frames, upstream.width, device=upstream.device
         )
-
-        objective = objective_of(data)
+        objective = cell.config.head_spec.load_objective()(data)
+        live = Feed(data.windows, request.indices, upstream)
+        batch = Batch(live, np.resize(data.rows("train"), num_clips))
 
         def step() -> None:
-            states = States(values, [frames] * num_clips, demand.indices)
-            objective.loss(
-                system, states, np.resize(data.rows("train"), num_clips)
-            ).total.backward()
+            batch.states = States(values, [frames] * num_clips, request.indices)
+            objective.loss(model, batch).total.backward()
             optimizer.step()
 
         return _timed(step, upstream.device) * batch_size / num_clips
 
 
-def _batches_per_epoch(demand: Demand) -> float:
-    train = demand.config.train
-    return train.batches_per_epoch or len(demand.data.rows("train")) / train.batch_size
+def _batches_per_epoch(request: FeedRequest) -> float:
+    train = request.config.train
+    return train.batches_per_epoch or len(request.data.rows("train")) / train.batch_size
 
 
-def _live_samples(demand: Demand) -> float:
-    windows, config = demand.data.windows, demand.config
-    train, dev = (windows.num_samples[demand.data.rows(split)].sum() for split in ("train", "dev"))
-    passes = _batches_per_epoch(demand) * config.train.batch_size / len(demand.data.rows("train"))
+def _live_samples(request: FeedRequest) -> float:
+    windows, config = request.data.windows, request.config
+    train, dev = (windows.num_samples[request.data.rows(split)].sum() for split in ("train", "dev"))
+    passes = _batches_per_epoch(request) * config.train.batch_size / len(request.data.rows("train"))
     per_epoch = train * passes * (1 if config.frozen else _FINETUNING_PASSES) + dev
     return float(config.train.epochs * per_epoch + np.sum(windows.num_samples) - train)
 

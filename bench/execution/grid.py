@@ -3,23 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
 from ... import UserError, upstreams
 from ..._utils.progress import say
-from ...leaderboard.record.storage import LOGISTICS_KEYS
 from ...upstreams.registry import expand
-from ..config.keys import Config
-from ..config.resolution import LIST_KEYS, MeaninglessError, check_keys, resolve
+from ..config.keys import KEYS, Config
+from ..config.resolution import MeaninglessError, check_keys, report_unused, resolve
 from ..config.settings import Settings
-from ..heads import option_names
-from ..runs.cell import slot_of
-from .rules import CORPUS_KEYS, Rule, matches, take_fusions, take_rules, to_rule, values_of
+from ..runs.identity import request_key
+from .rules import Rule, matches, take_fusions, take_rules, to_rule, values_of
 
 MAX_CELLS = 10_000
+_UNLABELLED = {"upstream", *(name for name, key in KEYS.items() if key.type is list)}
 
 
 @dataclass
@@ -44,11 +42,11 @@ def expand_grid(settings: Settings) -> Grid:
     cells = _cells(settings, includes, settings.pop("select", None))
     grid, resolved, varying = Grid(), [], _varying(cells)
     for cell in cells:
-        label = _label(cell, varying)
         try:
-            resolved.append((cell, resolve(cell), label))
+            config = resolve(cell)
+            resolved.append((cell, config, _label(cell | {"upstream": config.upstream}, varying)))
         except MeaninglessError as error:
-            grid.left_out.append({"cell": label, "reason": str(error)})
+            grid.left_out.append({"cell": _label(cell, varying), "reason": str(error)})
     _share_out_options([config for _, config, _ in resolved])
 
     kept, seen, unused = [], set(), excludes
@@ -57,12 +55,13 @@ def expand_grid(settings: Settings) -> Grid:
             unused = [rule for rule in unused if rule not in matching]
             grid.left_out.append({"cell": label, "reason": "It matches an exclude rule."})
             continue
-        kept.append(_Kept(cell, config, slot_of(config, label).key))
+        kept.append(_Kept(cell, config, request_key(config)))
         if kept[-1].key in seen:
             grid.left_out.append({"cell": label, "reason": "It is the same run as another cell."})
         else:
             seen.add(kept[-1].key)
             grid.configs.append((config, label))
+    report_unused([config for _, config, _ in resolved])
     for rule in unused:
         say(f"The exclude rule {rule} matches no cell.")
     if not grid.configs:
@@ -97,13 +96,10 @@ def _share_out_options(configs: list[Config]) -> None:
     """A head option goes to the heads that take it. One that none takes stays, to be refused."""
     if not any(config.head_options for config in configs):
         return
-    taken: dict[str, list[str]] = {}
-    for head in {config.head for config in configs}:
-        with suppress(UserError):  # a broken plugin is reported by its own cells
-            taken[head] = option_names(head)
-    known = set().union(*taken.values())
-    for config in (config for config in configs if config.head in taken):
-        others = known.difference(taken[config.head])
+    heads = {config.head: config.head_spec for config in configs}
+    taken = {head: set(spec.option_defaults()) for head, spec in heads.items()}
+    for config in configs:
+        others = set().union(*taken.values()) - taken[config.head]
         config.head_options = {k: v for k, v in config.head_options.items() if k not in others}
 
 
@@ -121,14 +117,13 @@ def _members(kept: list[_Kept], rules: list[Rule], settings: Settings) -> list[l
 
 
 def _axes(settings: Settings) -> dict[str, list]:
-    check_keys(settings)
+    keys = check_keys(settings)
     axes = {
-        key: [value] if key in LIST_KEYS else values_of(key, value)
+        key: [value] if keys[key].type is list else values_of(key, value)
         for key, value in settings.items()
     }
     for key, values in axes.items():
-        group = key.partition(".")[0]
-        if len(values) > 1 and group in LOGISTICS_KEYS and group not in (*CORPUS_KEYS, "test_sets"):
+        if len(values) > 1 and not keys[key].role.can_be_swept:
             raise UserError(f"{key} changes no result, so it cannot be swept. Give it one value.")
         if not values:
             raise UserError(f"{key} lists no values. Give it at least one.")
@@ -138,9 +133,7 @@ def _axes(settings: Settings) -> dict[str, list]:
 
 
 def _varying(cells: list[Settings]) -> list[str]:
-    keys = dict.fromkeys(
-        key for cell in cells for key in cell if key not in ("upstream", *LIST_KEYS)
-    )
+    keys = dict.fromkeys(key for cell in cells for key in cell if key not in _UNLABELLED)
     return [key for key in keys if len({str(cell.get(key)) for cell in cells}) > 1]
 
 
@@ -150,4 +143,4 @@ def _label(cell: Settings, varying: list[str]) -> str:
             yield upstreams.resolve(cell["upstream"]).name
         yield from (f"{key}={cell[key]}" for key in varying if cell.get(key) is not None)
 
-    return " ".join(parts())
+    return " ".join(parts()) or str(cell.get("head"))

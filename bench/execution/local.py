@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -20,7 +19,7 @@ from ..._utils.workers import call_in_workers
 from ..config.keys import Config
 from ..features.space import Pin, unpin
 from ..runs.cell import Cell
-from .plan import Job, Plan, Stage
+from .plan import Job, Plan, Stage, by_upstream
 
 # One process uses about this many cores well; beyond it, separate cells scale better.
 _CORES_PER_WORKER = 8
@@ -44,21 +43,23 @@ def launch(plan: Plan) -> None:
             pool.stop.set()
 
 
-def recheck_plugins(plan: Plan) -> None:
-    """Reopen the finished runs of plugins that have changed in ways no fingerprint shows."""
-    groups = defaultdict(list)
-    for cell in plan.cells:
-        if cell.may_vary and cell.is_trained:
-            groups[cell.upstream_fingerprint].append(cell)
-    for cells in groups.values():
-        if call_in_workers(partial(_recheck, cells), 1, {}, threading.Event()):
-            say(f"{cells[0].card.name} could not be run, so its finished runs are kept unchecked.")
+def check_finished(plan: Plan) -> None:
+    """Learn the signatures of cells whose code may have changed since their runs were made."""
+    for cells in by_upstream(cell for cell in plan.cells if cell.needs_signatures):
+        if call_in_workers(partial(_note_signatures, cells), 1, {}, threading.Event()):
+            say(f"{cells[0].slot.label} could not be run, so finished runs are kept unchecked.")
+        else:
+            for cell in cells:
+                cell.signatures = cell.slot.read()["checked"]["signatures"]
 
 
-def _recheck(cells: Sequence[Cell]) -> None:
-    from ..runs.variants import load_and_reopen  # only the worker needs torch
+def _note_signatures(cells: Sequence[Cell]) -> None:
+    from .job import measure_signatures  # only the worker needs torch
 
-    load_and_reopen(cells)
+    is_login_node = cells[0].config.launcher == "slurm"
+    measure_signatures(cells, device="cpu" if is_login_node else cells[0].config.device)
+    for cell in cells:
+        cell.note_signatures()
 
 
 def run_job(job: Job) -> None:

@@ -1,8 +1,8 @@
 """From configs to cells and jobs. All input is checked before anything is downloaded."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from ..._utils.progress import say
 from ...tasks.protocol.task_data import DataSpec, TaskData, prepare
 from ..config.keys import Config
 from ..features.space import Pin
-from ..heads import head_of
-from ..runs.cell import Cell, slot_of
+from ..runs.cell import Cell, find_runs
+from ..runs.identity import request_key
 from ..runs.status import Slot
 from .grid import Grid
 
@@ -28,9 +28,9 @@ class Job:
 
     def __call__(self) -> None:
         if not all(cell.is_done for cell in self.cells or self.peers):
-            from .job import carry_out
+            from .job import run_cells
 
-            carry_out(self.cells, self.peers, self.pin)
+            run_cells(self.cells, self.peers, self.pin)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Stage:
 
     @property
     def extraction(self) -> Job | None:
-        stores = self.cells[0].config.frozen and self.cells[0].config.feed != "live"
+        config = self.cells[0].config
+        stores = config.frozen and config.feed not in (None, "live")
         return Job([], self.cells, Pin(self.pin)) if stores else None
 
     @property
@@ -80,13 +81,16 @@ class Plan:
         return {Stage([cell]).pin for cell in self.cells}
 
     def stages(self) -> list[Stage]:
-        """Finetuning changes the upstream, and lyrics tasks measure memory: each loads its own."""
-        groups = defaultdict(list)
-        for cell in (cell for cell in self.cells if not cell.is_done):
-            shared = cell.upstream_fingerprint, cell.config.precision
-            is_alone = not cell.config.frozen or cell.config.scores_lyrics
-            groups[cell if is_alone else shared].append(cell)
-        return [Stage(cells) for cells in groups.values()]
+        return list(map(Stage, by_upstream(cell for cell in self.cells if not cell.is_done)))
+
+
+def by_upstream(cells: Iterable[Cell]) -> list[list[Cell]]:
+    """Cells that can share a loaded upstream. Finetuning changes it, so those cells cannot."""
+    groups = defaultdict(list)
+    for cell in cells:
+        shares = cell.config.frozen and cell.config.head_spec.is_network
+        groups[(cell.upstream_fingerprint, cell.config.precision) if shares else cell].append(cell)
+    return list(groups.values())
 
 
 def prepare_data(configs: Sequence[Config]) -> dict[DataSpec, TaskData]:
@@ -109,15 +113,17 @@ def _describe(data: TaskData) -> str:
     return "\n".join([summary, *facts["notes"], *left_out])
 
 
-def make_cell(config: Config, label: str, fingerprint: str, data: TaskData) -> Cell:
+def slot_of(config: Config, label: str) -> Slot:
+    return Slot(Path(config.out), request_key(config), label)
+
+
+def make_cell(config: Config, label: str, fingerprint: str | None, data: TaskData) -> Cell:
     if config.units:
-        from ..features.transforms import (
-            check_fittable,  # needs torch, which planning otherwise avoids
-        )
+        from ..features.transforms import check_fittable  # planning otherwise avoids torch
 
         check_fittable(config)
-    card, head = upstreams.resolve(config.upstream), head_of(config)
-    return Cell(config, slot_of(config, label), card, head, fingerprint, data.facts["fingerprint"])
+    config.head_spec.check(config.head_options)
+    return Cell(config, slot_of(config, label), fingerprint, data.facts)
 
 
 def make_plan(grid: Grid) -> Plan:
@@ -138,14 +144,19 @@ def make_plan(grid: Grid) -> Plan:
         except UserError as error:
             slot.fail(error)
         else:
-            group = candidates if config.candidates else None
-            plan.cells.append(replace(cell, candidates_fingerprint=group))
+            cell.selection = {"candidates": candidates if config.candidates else None}
+            plan.cells.append(cell)
+    find_runs(plan.cells)
+    first_of: dict[tuple[str, str], Cell] = {}
+    for cell in plan.cells:
+        if (first := first_of.setdefault((cell.key, cell.data["fingerprint"]), cell)) is not cell:
+            say(f"{cell.slot.label} is the same system as {first.slot.label}, so they share a run.")
     return plan
 
 
-def _fingerprint(name: str) -> str | UserError:
+def _fingerprint(name: str | None) -> str | UserError | None:
     try:
-        return upstreams.locate(upstreams.resolve(name)).fingerprint
+        return name and upstreams.locate(upstreams.resolve(name)).fingerprint
     except UserError as error:
         say(str(error))
         return error

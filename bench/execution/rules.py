@@ -8,7 +8,8 @@ from pathlib import Path
 from ... import UserError, upstreams
 from ...upstreams.registry import anchored, expand
 from ..config.keys import Config
-from ..config.resolution import check_keys, spelled
+from ..config.resolution import check_keys
+from ..config.schema import Key
 from ..config.settings import Settings, flatten
 
 CORPUS_KEYS = ("data", "speech")
@@ -56,11 +57,14 @@ def take_fusions(settings: Settings) -> list[list[Rule]]:
 
 
 def to_rule(settings: Settings) -> Rule:
-    check_keys(settings)
-    rule = {key: values_of(key, value) for key, value in settings.items()}
     return {
-        key: [value and spelled(key, value) for value in values] for key, values in rule.items()
+        name: [text and _checked(key, text) for text in values_of(name, settings[name])]
+        for name, key in check_keys(settings).items()
     }
+
+
+def _checked(key: Key, text: str) -> str:
+    return key.parse(text) if key.choices else text
 
 
 def matches(rule: Rule, config: Config, typed: Settings) -> bool:
@@ -68,7 +72,7 @@ def matches(rule: Rule, config: Config, typed: Settings) -> bool:
     values = flatten(asdict(config)) | typed
 
     def is_listed(key: str, listed: list) -> bool:
-        if key == "upstream":
+        if key == "upstream" and config.upstream:
             sources = expand(*filter(None, listed))
             own = {config.upstream, config.upstream.rpartition("#")[0]}
             named = upstreams.resolve(config.upstream).name in listed

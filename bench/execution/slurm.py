@@ -42,7 +42,7 @@ def check_available(config: Config) -> None:
 
 def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
     """Submit everything and return the job ids. Nothing depends on this process afterwards."""
-    waiting = {cell.slot.slurm_job for cell in plan.cells if not cell.is_done}
+    waiting = {cell.slot.read().get("job") for cell in plan.cells if not cell.is_done}
     if queued := sorted(job for job in queued_jobs() or () if job in waiting):
         raise UserError(
             f"Cells of this sweep are still in the queue, as Slurm jobs {' '.join(queued)}. "

@@ -9,7 +9,8 @@ from typing import Any
 from ..._utils.errors import reason
 from ..._utils.files import digest
 from ..._utils.progress import say
-from ...leaderboard.record.storage import Result, read_result
+from ...leaderboard.record.schema import Result
+from ...leaderboard.record.storage import read_result
 from ..runs.cell import Cell
 
 # By default W&B waits for ever for a connection that has gone.
@@ -20,11 +21,14 @@ def track(cells: Sequence[Cell]) -> None:
     """One W&B run for each cell that has not been sent yet, grouped by their `out` folder."""
     for cell in cells:
         wandb = cell.config.wandb
-        sent = cell.slot.folder / f"{cell.id}.wandb-{digest(vars(wandb))}"
-        if wandb.mode == "disabled" or sent.exists():
+        if wandb.mode == "disabled" or not cell.run_dir:
+            continue
+        result = read_result(cell.run_dir)
+        sent = cell.slot.folder / f"{result['id']}.wandb-{digest([vars(wandb), result['data']])}"
+        if sent.exists():
             continue
         try:
-            _send(cell, read_result(cell.run_dir))
+            _send(cell, result)
         except Exception as error:  # whatever W&B does, the results stand
             say(f"W&B failed ({reason(error)}). The results are saved; the same command retries.")
             return
@@ -63,7 +67,7 @@ def _send(cell: Cell, result: Result) -> None:
             x_save_requirements=False,
         ),
     ) as run:
-        for epoch in result["training"]["history"]:
+        for epoch in result.get("training", {}).get("history", []):
             run.log(dict(epoch), step=epoch["epoch"])
         for split, metrics in result["metrics"].items():
             numbers = {name: v for name, v in metrics.items() if isinstance(v, int | float)}

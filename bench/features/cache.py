@@ -1,4 +1,4 @@
-"""Finds or makes the store that can serve a need, within the cache budget."""
+"""Finds or makes the store for some features, within the cache budget."""
 
 from contextlib import ExitStack
 from functools import cached_property
@@ -21,7 +21,9 @@ from .store import Store
 _PROBE_TOLERANCE = 1e-3
 
 
-class Need(NamedTuple):
+class StoreSpec(NamedTuple):
+    """The features that a store must hold."""
+
     kind: str
     """`pooled` or `frames`."""
     indices: tuple[int, ...]
@@ -41,23 +43,23 @@ class FeatureCache(ExitStack):
         self._open: dict[Path, Store] = {}
         self._promised_bytes: dict[Path, int] = {}
 
-    def claim(self, need: Need) -> Store | None:
-        """A store that has, or has room for, all of the need's windows; else None."""
+    def claim(self, spec: StoreSpec) -> Store | None:
+        """A store that has, or has room for, all of the spec's windows; else None."""
         if not self.is_writable:
-            return self._as_it_is(need)
+            return self._as_it_is(spec)
         with space.lock(self._cache_dir):
             # Checksums wait until the lock is free: a damaged shard is replaced in its own space.
-            store, new_bytes = self.look_up(need, verify=False)
+            store, new_bytes = self.look_up(spec, verify=False)
             if store and not space.is_writable(store.folder):
-                if whole := self._as_it_is(need):
+                if whole := self._as_it_is(spec):
                     return whole
-                store, new_bytes = self.look_up(need)
+                store, new_bytes = self.look_up(spec)
             if store:
                 new_bytes += self._promised_bytes.get(store.folder, 0)
             keep = store.folder if store else None
             if new_bytes and not space.make_room(self._cache_dir, new_bytes, self._max_bytes, keep):
                 return None
-            store = store or self._create(need)
+            store = store or self._create(spec)
             if store.folder not in self._open:
                 self.enter_context(space.lease(store.folder, self._pin))
             self._promised_bytes[store.folder] = new_bytes
@@ -69,25 +71,25 @@ class FeatureCache(ExitStack):
     def is_writable(self) -> bool:
         return space.can_write(self._cache_dir)
 
-    def _as_it_is(self, need: Need) -> Store | None:
+    def _as_it_is(self, spec: StoreSpec) -> Store | None:
         """Without writing anything, so only a store that lacks nothing will do."""
-        store, new_bytes = self.look_up(need)
+        store, new_bytes = self.look_up(spec)
         return self._open.setdefault(store.folder, store) if store and not new_bytes else None
 
-    def look_up(self, need: Need, verify: bool = True) -> tuple[Store | None, int]:
-        """The store that would serve a need, if there is one, and the bytes still to be added."""
-        windows, keys = need.data.windows, need.data.windows.keys()
-        best = None, self.bytes_for(need.kind, need.indices, windows.num_samples)
-        for store in self._stores_holding(need):
+    def look_up(self, spec: StoreSpec, verify: bool = True) -> tuple[Store | None, int]:
+        """The store that would serve a spec, if there is one, and the bytes still to be added."""
+        windows, keys = spec.data.windows, spec.data.windows.keys()
+        best = None, self.bytes_for(spec.kind, spec.indices, windows.num_samples)
+        for store in self._stores_holding(spec):
             missing = store.missing(keys, verify)
             if not missing.any():
                 return store, 0
-            # Filling a store of more states would compute layers that nobody asked for.
-            suits = store.folder in self._open or (
-                store.indices == list(need.indices) and not best[0]
-            )
-            if suits and space.is_writable(store.folder):
-                best = store, self.bytes_for(need.kind, store.indices, windows.num_samples[missing])
+            new_bytes = self.bytes_for(spec.kind, store.indices, windows.num_samples[missing])
+            if store.folder in self._open:
+                new_bytes = min(new_bytes, best[1])  # this job fills it anyway
+            # Topping up a store of more states pays as long as it adds less than a new one.
+            if new_bytes <= best[1] and space.is_writable(store.folder):
+                best = store, new_bytes
         return best
 
     def bytes_for(
@@ -101,22 +103,22 @@ class FeatureCache(ExitStack):
         )
         return int(frames * row_bytes * storage_dtype(self._upstream).itemsize)
 
-    def _stores_holding(self, need: Need) -> list[Store]:
+    def _stores_holding(self, spec: StoreSpec) -> list[Store]:
         return [
             Store(folder, facts)
             for folder, facts, *_ in space.holdings(self._cache_dir)
-            if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
-            and set(need.indices) <= set(facts["states"])
+            if (facts.get("key"), facts.get("kind")) == (self._key, spec.kind)
+            and set(spec.indices) <= set(facts["states"])
             and same_probe(folder / space.PROBE_FILE, self._upstream, _PROBE_TOLERANCE)
         ]
 
-    def _create(self, need: Need) -> Store:
+    def _create(self, spec: StoreSpec) -> Store:
         facts = {
             "key": self._key,
             "upstream": self._upstream.name,
             "precision": self._upstream.precision,
-            "kind": need.kind,
-            "states": need.indices,
+            "kind": spec.kind,
+            "states": spec.indices,
         }
         folder = space.create(self._cache_dir, facts)
         save_probe(folder / space.PROBE_FILE, self._upstream)

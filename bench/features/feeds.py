@@ -1,6 +1,7 @@
 """The three feeds. Each gives the same `States` for the same windows, at different cost."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..._utils.threads import map_ahead
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.protocol.windows import Windows
+from ...upstreams.contract import batches_within
 from ...upstreams.upstream import Upstream
 from .extraction import DECODING_THREADS
 from .states import States, encode
@@ -18,10 +20,38 @@ _POOLED_IN_MEMORY_BYTES = 2 << 30
 _SCORING_BYTES = 1 << 30
 
 
+class Batch:
+    """Some windows. Their waves and their states are had only when they are asked for."""
+
+    def __init__(self, feed: "Feed", rows: np.ndarray) -> None:
+        self.feed, self.rows = feed, rows
+
+    @cached_property
+    def waves(self) -> list[Tensor]:
+        return list(map(torch.from_numpy, self.feed.windows.read(self.rows)))
+
+    @cached_property
+    def states(self) -> States:
+        return self.encode(self.waves)
+
+    def encode(self, waves: Sequence[Tensor]) -> States:
+        """Run the upstream on these windows' waves, which the caller may have altered."""
+        feed = self.feed
+        feed.audio_seconds += sum(map(len, waves)) / SAMPLE_RATE
+        if feed.upstream.training:
+            return States.of(feed.upstream(waves, feed.indices), feed.indices)
+        ids = feed.windows.clip_ids(self.rows).to_list()
+        return States.of(encode(feed.upstream, waves, feed.indices, ids), feed.indices)
+
+
 class Feed:
-    name: str
+    """The live feed: from the audio through the upstream, with gradients while that trains."""
+
+    name = "live"
     extraction_seconds = 0.0
     """What the stored features cost, whenever they were computed."""
+    audio_seconds = 0.0
+    """What has gone through the upstream for this feed."""
 
     def __init__(self, windows: Windows, indices: Sequence[int], upstream: Upstream) -> None:
         self.windows, self.indices, self.upstream = windows, list(indices), upstream
@@ -33,27 +63,19 @@ class Feed:
         bytes_per_second = 4 * len(self.indices) * upstream.width * upstream.frames_per_second
         return min(3 * upstream.batch_samples, int(_SCORING_BYTES / bytes_per_second * SAMPLE_RATE))
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[States]:
-        """The states of each batch of window rows, computed only when asked for."""
-        raise NotImplementedError
+    def scoring_batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        sizes = self.windows.num_samples[rows].tolist()
+        return [rows[batch] for batch in batches_within(sizes, self.scoring_samples)]
 
+    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Batch]:
+        """A `Batch` for each array of window rows. Files are read ahead."""
 
-class LiveFeed(Feed):
-    """From the audio, through the upstream; with gradients while that is being trained."""
+        def decoded(rows: np.ndarray) -> Batch:
+            batch = Batch(self, rows)
+            _ = batch.waves
+            return batch
 
-    name = "live"
-    audio_samples = 0
-
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[States]:
-        decoded = map_ahead(lambda rows: (rows, self.windows.read(rows)), batches, DECODING_THREADS)
-        for rows, waves in decoded:
-            self.audio_samples += sum(map(len, waves))
-            if self.upstream.training:
-                clips = self.upstream([torch.from_numpy(wave) for wave in waves], self.indices)
-            else:
-                ids = self.windows.clip_ids(rows).to_list()
-                clips = encode(self.upstream, waves, self.indices, ids)
-            yield States.of(clips, self.indices)
+        return map_ahead(decoded, batches, DECODING_THREADS)
 
 
 class FramesFeed(Feed):
@@ -69,9 +91,14 @@ class FramesFeed(Feed):
         self.extraction_seconds = float(places["cost_seconds"].sum())
         self._reader = StoreReader(store, places, indices)
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[States]:
+    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Batch]:
         for rows, values in map_ahead(lambda rows: (rows, self._reader.read(rows)), batches, 1):
-            yield self._states(rows, values.to(self.upstream.device))
+            yield self._batch(rows, values.to(self.upstream.device))
+
+    def _batch(self, rows: np.ndarray, values: Tensor) -> Batch:
+        batch = Batch(self, rows)
+        batch.states = self._states(rows, values)
+        return batch
 
     def _states(self, rows: np.ndarray, values: Tensor) -> States:
         return States(values, self._reader.num_rows[rows].tolist(), self.indices)
@@ -95,13 +122,13 @@ class PooledFeed(FramesFeed):
     def scoring_samples(self) -> int:
         return 100 * self.upstream.batch_samples
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[States]:
+    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Batch]:
         if self._in_memory is None:
             yield from super().stream(batches)
             return
         for rows in batches:
             positions = torch.from_numpy(rows).to(self._in_memory.device)
-            yield self._states(rows, self._in_memory.index_select(1, positions).flatten(1, 2))
+            yield self._batch(rows, self._in_memory.index_select(1, positions).flatten(1, 2))
 
     def _states(self, rows: np.ndarray, values: Tensor) -> States:
         raw, normed = values[:, 0::2].contiguous(), values[:, 1::2].contiguous()

@@ -54,12 +54,12 @@ def storage_dtype(upstream: Upstream) -> torch.dtype:
 @torch.no_grad()
 def encode(
     upstream: Upstream,
-    waves: Sequence[np.ndarray],
+    waves: Sequence[np.ndarray | Tensor],
     indices: Sequence[int],
     clip_ids: Sequence[str],
 ) -> list[Tensor]:
     """Each wave's states without gradients, rounded as they are stored."""
-    clips = upstream([torch.from_numpy(wave) for wave in waves], indices)
+    clips = upstream([torch.as_tensor(wave) for wave in waves], indices)
     finite = torch.stack([clip.sum(dim=(1, 2)) for clip in clips]).isfinite()
     if not finite.all():
         wave, state = (~finite).nonzero()[0].tolist()

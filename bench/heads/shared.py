@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import UserError
 from ...upstreams.contract import Stream
 from .batch_norm import BatchNorm
-from .linear import Linear
 
 _MAX_SHARED_WIDTH = 256
 
@@ -23,20 +21,15 @@ class SharedHead(nn.Module):
         self._widths = [stream.width for stream in streams]
         shared_width = min(max(self._widths), _MAX_SHARED_WIDTH)
         self.head = build([Stream(shared_width)])
-        pools_first = isinstance(self.head, Linear) or getattr(self.head, "pools_first", False)
-        if pools_first or hasattr(self.head, "fit"):
-            raise UserError(
-                "fusion=separate needs a head that trains on frames by gradient, such as xvector. "
-                "Use one, or fusion=append."
-            )
         # Unnormed, the stream with the largest values would drown the others in the head's norms.
         self.inputs = nn.ModuleList(
             nn.Sequential(BatchNorm(width), nn.Linear(width, shared_width))
             for width in self._widths
         )
 
-    def forward(self, clips: list[Tensor]) -> Tensor:
-        return self._averaged(self.head, clips)
+    def forward(self, clips: list[Tensor], **labels: Tensor | None) -> Tensor:
+        repeated = {k: y if y is None else y.repeat(len(self.inputs)) for k, y in labels.items()}
+        return self._averaged(partial(self.head, **repeated), clips)
 
     @property
     def embed(self) -> Callable[[list[Tensor]], Tensor]:

@@ -1,80 +1,74 @@
-"""What a system is trained to do and scored on. The loop and the run folder know only this."""
+"""One language for each clip, from its windows' mean log-probabilities."""
 
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from ..._utils.errors import RunError
-from ...leaderboard.record import storage
-from ...tasks.protocol.task_data import TaskData
-from ..features.states import States
-from ..heads.downstream import System
-from ..training.scoring import Loss, class_scores
-from .ctc import Transcription
+from ... import UserError
+from ..._utils.progress import progress
+from ..downstream import Downstream
+from ..features.feeds import Batch, Feed
+from .base import Loss, Objective
+from .clips import prediction, score_table
+from .scoring import run_over
 
 
-class Objective(Protocol):
-    """`rows` are windows. Outputs have one entry for each, and are joined across batches."""
+class Classification(Objective):
+    explains = "the {} language's logit minus the mean logit"
 
-    def loss(self, system: System, states: States, rows: np.ndarray) -> Loss: ...
+    def targets(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.data.labels[self.data.windows.clip[rows]])
 
-    def assess(self, system: System, states: States, rows: np.ndarray) -> np.ndarray:
-        """Outputs that suffice for `dev_figures`."""
-        ...
+    def loss(self, model: Downstream, batch: Batch) -> Loss:
+        labels = self.targets(batch.rows).to(model.mix.device)
+        logits = _checked(model(batch.states, labels), model, batch)
+        return Loss(functional.cross_entropy(logits, labels, reduction="sum"))
 
-    def decide(self, system: System, states: States, rows: np.ndarray) -> np.ndarray:
-        """Outputs that suffice for `score_table` too."""
-        ...
-
-    def dev_figures(self, rows: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        """`dev_loss`, and whatever else an epoch's history shows."""
-        ...
-
-    def score_table(self, rows: np.ndarray, outputs: np.ndarray) -> pl.DataFrame:
-        """One row for each clip of a split."""
-        ...
-
-    def metrics(self, table: pl.DataFrame) -> dict[str, Any]: ...
-
-
-def objective_of(data: TaskData) -> Objective:
-    return Transcription(data, data.target) if data.target else Classification(data)
-
-
-class Classification:
-    """One language for each clip, from its windows' mean log-probabilities."""
-
-    def __init__(self, data: TaskData) -> None:
-        self._data = data
-
-    def loss(self, system: System, states: States, rows: np.ndarray) -> Loss:
-        logits = system(states)
-        labels = torch.from_numpy(self._data.labels[self._data.windows.clip[rows]])
-        return Loss(functional.cross_entropy(logits, labels.to(logits.device), reduction="sum"))
-
-    def assess(self, system: System, states: States, rows: np.ndarray) -> np.ndarray:
-        return class_scores(system, states, rows)
-
-    decide = assess
+    def predict(self, model: Downstream, batch: Batch) -> np.ndarray:
+        return _checked(model(batch.states), model, batch).log_softmax(dim=1).cpu().numpy()
 
     def dev_figures(self, rows: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        labels = self._data.labels[np.unique(self._data.windows.clip[rows])]
-        scores, labels = self._data.windows.combine(rows, outputs)[labels >= 0], labels[labels >= 0]
+        labels = self.data.labels[np.unique(self.data.windows.clip[rows])]
+        scores, labels = self.data.windows.combine(rows, outputs)[labels >= 0], labels[labels >= 0]
         return {
             "dev_loss": float(-scores[np.arange(len(labels)), labels].mean()),
             "dev_accuracy": float((scores.argmax(axis=1) == labels).mean()),
         }
 
     def score_table(self, rows: np.ndarray, outputs: np.ndarray) -> pl.DataFrame:
-        data = self._data
-        scores = data.windows.combine(rows, outputs)
-        clips = data.clips[np.unique(data.windows.clip[rows])]
-        if len(faulty := np.flatnonzero(~np.isfinite(scores.sum(axis=1)))):
-            raise RunError(f"The head gave no finite score for '{clips['id'][int(faulty[0])]}'.")
-        return storage.score_table(clips, scores, data.languages)
+        return score_table(self.data, rows, outputs)
 
-    def metrics(self, table: pl.DataFrame) -> dict[str, Any]:
-        return storage.summarise(table, self._data.languages)
+    def label_clips(self, model: Downstream, feed: Feed) -> tuple[list[dict[str, Any]], list[Any]]:
+        windows, rows = feed.windows, np.arange(len(feed.windows))
+        with progress("Predicting", len(rows)) as advance:
+            (outputs,) = run_over(feed, rows, [partial(self.predict, model)], advance)
+        scores = windows.combine(rows, outputs.values)
+        targets = torch.from_numpy(scores.argmax(axis=1)[windows.clip]).split(1)
+        return [prediction(own, self.data.languages) for own in scores], list(targets)
+
+    def target_scores(self, output: Tensor, targets: Tensor) -> Tensor:
+        return output.gather(1, targets.to(output.device)[:, None])[:, 0] - output.mean(dim=1)
+
+    def credit(self, output: Tensor, rows: np.ndarray) -> Tensor:
+        return output
+
+    def accuracy(self, credits: Tensor, clips: np.ndarray) -> Tensor:
+        if credits.shape[1] == 2:
+            credits[:, 1] = 0  # without its only state a system knows nothing
+        labels = torch.from_numpy(self.data.labels[clips])
+        return (credits.argmax(dim=2) == labels[:, None]).double().mean(dim=0)
+
+
+def _checked(logits: Any, model: Downstream, batch: Batch) -> Tensor:
+    expected = (len(batch.rows), model.num_outputs)
+    if (shape := getattr(logits, "shape", type(logits).__name__)) != expected:
+        raise UserError(
+            f"The head {model.spec.name} returned {shape}. It must return one row of logits "
+            f"for each clip: a tensor of shape {expected}."
+        )
+    return logits.float()

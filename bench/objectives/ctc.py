@@ -9,78 +9,82 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from ... import UserError
+from ..._utils.progress import progress
 from ...leaderboard.record import storage
-from ...tasks.metrics.error_rates import ctc_metrics, errors
+from ...tasks.metrics.error_rates import errors
 from ...tasks.protocol.task_data import TaskData
-from ...tasks.protocol.transcripts import REFERENCE, UNKNOWN, Target
-from ..features.states import States
-from ..heads.downstream import System
-from ..training.scoring import Loss
-from .ctc_decoding import decode, is_too_long, losses
+from ...tasks.protocol.transcripts import REFERENCE, UNKNOWN, tag
+from ..downstream import Downstream
+from ..features.feeds import Batch, Feed
+from .base import Loss, Objective
+from .decoding import decode, first_token_probabilities, is_too_long, losses
 
 _OUTPUT = np.dtype([("loss", float), ("too_long", bool), ("tokens", object)])
 
 
-class Transcription:
-    """An `Objective`. Clips are never windowed, so a window is a clip or a copy of one."""
+class Ctc(Objective):
+    """Its head gives `(frames, tokens)` logits for each clip. Labelled clips are never cut."""
 
-    def __init__(self, data: TaskData, target: Target) -> None:
-        self._data, self._target, self._tokens = data, target, data.facts["tokens"]
+    writes_tokens = True
+    decision = "ctc"
+    explains = "the log-likelihood of the {} tokens"
+
+    def __init__(self, data: TaskData) -> None:
+        super().__init__(data)
+        assert data.target
+        self._target, self._tokens = data.target, data.facts["tokens"]
         self._index = {token: position for position, token in enumerate(self._tokens)}
 
     @cached_property
     def _texts(self) -> list[tuple[str, str]]:
-        clips = self._data.clips
+        clips = self.data.clips
         references = clips[REFERENCE] if self._target.has_text else [""] * len(clips)
         return list(zip(clips["language"], references, strict=True))
 
     def targets(self, rows: np.ndarray) -> list[Tensor]:
-        written = (self._target.tokens(*self._texts[i]) for i in self._data.windows.clip[rows])
+        written = (self._target.tokens(*self._texts[i]) for i in self.data.windows.clip[rows])
         unknown = self._index[UNKNOWN]
         return [torch.tensor([self._index.get(t, unknown) for t in own]) for own in written]
 
-    def loss(self, system: System, states: States, rows: np.ndarray) -> Loss:
-        clips, targets = _emitted(system, states), self.targets(rows)
+    def loss(self, model: Downstream, batch: Batch) -> Loss:
+        targets = self.targets(batch.rows)
+        clips = self.log_probabilities(model(batch.states, targets))
         too_long = list(map(is_too_long, targets, map(len, clips)))
-        return Loss(losses(clips, targets).sum(), rows[too_long].tolist())
+        return Loss(losses(clips, targets).sum(), batch.rows[too_long].tolist())
 
-    def assess(self, system: System, states: States, rows: np.ndarray) -> np.ndarray:
-        return self._assessed(_emitted(system, states), rows)
+    def log_probabilities(self, output: Any) -> list[Tensor]:
+        if any(clip.shape[1:] != (len(self._tokens),) for clip in output):
+            raise UserError(
+                f"A CTC head must return one (frames, {len(self._tokens)}) tensor for each clip."
+            )
+        return [logits.float().log_softmax(dim=1) for logits in output]
 
-    def decide(self, system: System, states: States, rows: np.ndarray) -> np.ndarray:
-        clips = _emitted(system, states)
-        outputs = self._assessed(clips, rows)
+    def validate(self, model: Downstream, batch: Batch) -> np.ndarray:
+        return self._outputs(self.log_probabilities(model(batch.states)), batch.rows)
+
+    def predict(self, model: Downstream, batch: Batch) -> np.ndarray:
+        clips = self.log_probabilities(model(batch.states))
+        outputs = self._outputs(clips, batch.rows)
         for position, clip in enumerate(clips):
-            outputs["tokens"][position] = self._decoded(clip)
+            outputs["tokens"][position] = self._spelled(decode(clip))
         return outputs
 
-    def _assessed(self, clips: Sequence[Tensor], rows: np.ndarray) -> np.ndarray:
+    def _outputs(self, clips: Sequence[Tensor], rows: np.ndarray) -> np.ndarray:
         outputs, targets = np.zeros(len(rows), _OUTPUT), self.targets(rows)
         outputs["loss"] = losses(clips, targets).cpu().numpy()
         outputs["too_long"] = list(map(is_too_long, targets, map(len, clips)))
         return outputs
 
-    def _decoded(self, clip: Tensor) -> list[str]:
-        return [self._tokens[index] for index in decode(clip)]
+    def _spelled(self, indices: list[int]) -> list[str]:
+        return [self._tokens[index] for index in indices]
 
     def dev_figures(self, rows: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        known = self._data.labels[self._data.windows.clip[rows]] >= 0
+        known = self.data.labels[self.data.windows.clip[rows]] >= 0
         return {"dev_loss": float(outputs["loss"][known].mean())}
 
-    def credit(self, clips: Sequence[Tensor], rows: np.ndarray) -> Tensor:
-        """`(clips, 2)`: what is right, out of how much. Characters if there is text, else tags."""
-        counts = []
-        for clip, row in zip(clips, self._data.windows.clip[rows], strict=True):
-            language, reference = self._texts[row]
-            predicted, text = self._target.read(self._decoded(clip))
-            wrong, total = int(predicted != language), 1
-            if self._target.has_text:
-                wrong, total = errors(self._target, reference, text)
-            counts.append([total - wrong, total])
-        return torch.tensor(counts)
-
     def score_table(self, rows: np.ndarray, outputs: np.ndarray) -> pl.DataFrame:
-        target, clips = self._target, self._data.clips[self._data.windows.clip[rows]]
+        target, clips = self._target, self.data.clips[self.data.windows.clip[rows]]
         languages, texts = zip(*map(target.read, outputs["tokens"]), strict=True)
         separator = " " if target.in_phones else ""
         columns = {
@@ -97,9 +101,42 @@ class Transcription:
             columns |= {"cer": pl.Series(edits / lengths), "cer_weight": pl.Series(lengths)}
         return storage.clip_table(clips.drop(REFERENCE, strict=False)).with_columns(**columns)
 
-    def metrics(self, table: pl.DataFrame) -> dict[str, Any]:
-        return ctc_metrics(table, self._target, self._data.languages)
+    @torch.no_grad()
+    def label_clips(self, model: Downstream, feed: Feed) -> tuple[list[dict[str, Any]], list[Any]]:
+        tags = [self._index[tag(name)] for name in self.data.languages if self._target.has_tag]
+        windows, targets = feed.windows, []
+        parts: list[list[tuple[list[int], Tensor]]] = [[] for _ in range(len(windows.clips))]
+        with progress("Predicting", len(windows)) as advance:
+            for batch in feed.stream(np.arange(len(windows))[:, None]):
+                frames = self.log_probabilities(model(batch.states))[0].cpu()
+                written, shares = decode(frames), first_token_probabilities(frames, tags)
+                parts[windows.clip[batch.rows[0]]].append((written, shares))
+                targets.append([torch.tensor(written, dtype=torch.long)])
+                advance(1)
+        return list(map(self._prediction, parts)), targets
 
+    def _prediction(self, parts: list[tuple[list[int], Tensor]]) -> dict[str, Any]:
+        read = [self._target.read(self._spelled(written)) for written, _ in parts]
+        shares = torch.stack([own for _, own in parts]).mean(dim=0).tolist()
+        ranked = sorted(zip(self.data.languages, shares, strict=False), key=lambda pair: -pair[1])
+        language = next((language for language, _ in read if language), None)
+        text = {"text": " ".join(text for _, text in read if text)} if self._target.has_text else {}
+        return {"language": language, "probabilities": dict(ranked), **text}
 
-def _emitted(system: System, states: States) -> list[Tensor]:
-    return system.emit(system.mixed(states), states.lengths)
+    def target_scores(self, output: Any, targets: list[Tensor]) -> Tensor:
+        return -losses(self.log_probabilities(output), targets)
+
+    def credit(self, output: Any, rows: np.ndarray) -> Tensor:
+        """What is right, out of how much. Characters if there is text, else tags."""
+        counts, clips = [], self.data.windows.clip[rows]
+        for frames, clip in zip(self.log_probabilities(output), clips, strict=True):
+            language, reference = self._texts[clip]
+            predicted, text = self._target.read(self._spelled(decode(frames)))
+            wrong, total = int(predicted != language), 1
+            if self._target.has_text:
+                wrong, total = errors(self._target, reference, text)
+            counts.append([total - wrong, total])
+        return torch.tensor(counts)
+
+    def accuracy(self, credits: Tensor, clips: np.ndarray) -> Tensor:
+        return torch.div(*credits.double().sum(dim=0).T)

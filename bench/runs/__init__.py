@@ -1,1 +1,1 @@
-"""A cell is one run to be made: its identity, its status, and how it is carried out."""
+"""A run and its folder: what identifies it, whether it is finished, and writing it."""

@@ -1,109 +1,181 @@
-"""A run that is about to be made, and what identifies it."""
+"""A cell is one requested run: a system, and the splits to score it on."""
 
 import re
 import shutil
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from ..._utils.files import digest, remove_scratch, write_json
+from ... import UserError
+from ..._utils.files import digest, stamp
+from ..._utils.locks import is_locked
+from ...leaderboard.record.identity import same_signatures, system_key, training_data_key
 from ...leaderboard.record.layout import ATTRIBUTION_FILE, RESULT_FILE
-from ...leaderboard.record.storage import LOGISTICS_KEYS, read_result
-from ...tasks.augmentation import FOLDER_KEYS
-from ...upstreams import Card
-from ...upstreams.sources import is_plugin
+from ...leaderboard.record.schema import FORMAT, Result
+from ...leaderboard.record.storage import amend, read_result
 from ..config.keys import Config
-from ..config.settings import flatten
-from ..heads import HeadKind
+from .identity import code_fingerprint, has_plugin, system_facts
 from .status import Slot, is_whole
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Cell:
     config: Config
     slot: Slot
-    card: Card
-    head: HeadKind
-    upstream_fingerprint: str
-    data_fingerprint: str
-    candidates_fingerprint: str | None = None
-    """Of all the upstreams among which dev chooses, since their names alone may recur."""
+    upstream_fingerprint: str | None
+    data: dict[str, Any]
+    """Its `DataFacts`."""
+    selection: dict[str, str | None] = field(default_factory=dict)
+    """In a sweep, the fingerprint of the `candidates`, or None if dev chooses no upstream."""
+    signatures: dict[str, list[float]] = field(default_factory=dict)
+    """What its upstream and head compute today, once that is known."""
+    other_folders: list[Path] = field(default_factory=list)
+    """Runs of this system under other names, such as those that lidbench 0.1.0 gave."""
+    error: Exception | None = None
 
     @cached_property
+    def system(self) -> dict[str, Any]:
+        return system_facts(self.config)
+
+    @cached_property
+    def key(self) -> str:
+        fitted_on = training_data_key(self.data)
+        if self.config.train.source_exponent is not None:  # the sampler reads the source column
+            fitted_on += self.data["splits"]["train"]["columns"]
+        return self.key_on(fitted_on)
+
+    def key_on(self, fitted_on: str) -> str:
+        return system_key(self.system, self.config.seed, self.upstream_fingerprint, fitted_on)
+
+    @property
     def id(self) -> str:
-        """Covers what the experiment is, and not where its files lie or how it is executed."""
-        named = {"upstream": self.card.name, "head": self.head.name}
-        contents = self.upstream_fingerprint, self.head.fingerprint, self.data_fingerprint
-        if self.candidates_fingerprint:
-            contents += (self.candidates_fingerprint,)
-        return digest([experiment(self.config) | named, contents])
+        """The key, and a mark that tells apart two systems which only their signatures do."""
+        rounded = {part: [f"{n:.1e}" for n in own] for part, own in self.signatures.items()}
+        return self.key[:12] + digest(rounded)[:4]
 
-    @cached_property
-    def run_dir(self) -> Path:
-        name = "-".join([self.config.task, self.card.name, self.head.name.rpartition(":")[2]])
-        slug = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:100]
-        return Path(self.config.out, f"{slug}-{self.id[:12]}")
+    def folders(self) -> Iterator[Path]:
+        """The names that runs of this system get, one after the other."""
+        card, head = self.config.card, self.config.head_spec.name.rpartition(":")[2]
+        name = "-".join(filter(None, [self.config.task, card and card.name, head]))
+        stem = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:100] + f"-{self.key[:12]}"
+        return (Path(self.config.out, stem + f"-{n}" * (n > 1)) for n in count(1))
+
+    def runs(self) -> list[Result]:
+        """The finished runs that hold this system, whatever they were scored on."""
+        folders = dict.fromkeys([*takewhile(Path.exists, self.folders()), *self.other_folders])
+        return [
+            result
+            for folder in folders
+            if is_whole(folder) and (result := stored_result(folder))
+            if same_signatures(result["system"].get("signatures", {}), self.signatures)
+        ]
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The finished run that also has every split asked for."""
+        return next((Path(run["run_dir"]) for run in self.runs() if self._is_scored_in(run)), None)
+
+    def _is_scored_in(self, run: Result) -> bool:
+        if run["format"] == 1:
+            return run["data"]["fingerprint"] == self.data["fingerprint"]
+        return all(run["data"]["splits"].get(name) == s for name, s in self.data["splits"].items())
+
+    def extendable_run(self) -> Result | None:
+        """A run of this system to which the missing splits can be added without changing any."""
+        for run in self.runs():
+            held = run["data"]["splits"]
+            agrees = all(held.get(name, s) == s for name, s in self.data["splits"].items())
+            if agrees and run["format"] == FORMAT and run["data"]["name"] == self.data["name"]:
+                return run
+        return None
+
+    def splits_to_score(self) -> list[str]:
+        held = run["metrics"] if (run := self.extendable_run()) else {}
+        wanted = [] if self.run_dir else self.data["splits"]
+        return [split for split in wanted if split != "train" and split not in held]
+
+    @property
+    def is_done(self) -> bool:
+        folder = self.run_dir
+        return bool(folder and (not self.config.attribute or (folder / ATTRIBUTION_FILE).exists()))
+
+    @property
+    def needs_signatures(self) -> bool:
+        """Whether only running its upstream and head shows which finished runs are of this system."""
+        return not self.signatures and any(run["system"].get("signatures") for run in self.runs())
+
+    def read_signatures(self) -> None:
+        """Take those that this very code gave before, in a run or when it was last checked."""
+        known = [run["system"] for run in self.runs()] + [self.slot.read().get("checked", {})]
+        for facts in known:
+            if (facts.get("key"), facts.get("code")) == (self.key, code_fingerprint()):
+                self.signatures = facts.get("signatures", {})
+
+    def note_signatures(self) -> None:
+        checked = {"key": self.key, "code": code_fingerprint(), "signatures": self.signatures}
+        self.slot.note(checked=checked)
 
     @property
     def checkpoints(self) -> Path:
-        """A folder with one for each variant of the upstream, so none resumes from another's."""
-        return self.slot.folder / self.id
-
-    def remove_scratch(self) -> None:
-        """What a killed process was writing for this cell. Call with the cell's lock held."""
-        remove_scratch(self.checkpoints)
-        for folder in (self.run_dir, *self.run_dir.glob("*/")):
-            remove_scratch(folder)
+        return self.slot.folder / self.key
 
     def remove_checkpoints(self) -> None:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     @property
     def lock_path(self) -> Path:
-        return self.slot.folder / f"{self.id}.lock"
+        return self.slot.folder / f"{self.key}.lock"
 
     @property
-    def description(self) -> dict[str, Any]:
-        """What the card says about the upstream without affecting its states."""
-        keys = ("name", "licence", "languages", "pretrained_on")
-        return {key: getattr(self.card, key) for key in keys}
+    def description(self) -> dict[str, dict[str, Any]]:
+        """What a result says of the upstream beside what it computes."""
+        card, keys = self.config.card, ("name", "licence", "languages", "pretrained_on")
+        upstream = {key: getattr(card, key) for key in keys if card} | self.selection
+        selected = {"candidates": self.config.candidates} if self.selection else {}
+        return {"upstream": upstream, "config": selected}
 
     def enter(self) -> None:
-        """Register the cell, and bring a finished run's description in line with its card."""
-        self.slot.enter(self.run_dir, self.lock_path, self.is_done)
-        if self.is_trained:
-            self.remove_checkpoints()  # left by a kill just after the result was written
-            result = read_result(self.run_dir)
-            described = result["upstream"] | self.description
-            if described != result["upstream"]:
-                write_json(self.run_dir / RESULT_FILE, result | {"upstream": described})
+        """Register the cell, and describe its finished run as it is asked for now."""
+        self.error = None
+        if not is_locked(self.lock_path):
+            self.record("done" if self.is_done else "pending")
+            if self.run_dir:
+                self.remove_checkpoints()  # left by a kill just after the result was written
+        if folder := self.run_dir:
+            amend(folder, self.description)
 
-    @property
-    def may_vary(self) -> bool:
-        """Whether only running the upstream shows that it still is what it was."""
-        cards = [part.card for part in self.card.parts] if self.card.parts else [self.card]
-        return any(map(is_plugin, cards)) and not self.config.scores_lyrics
-
-    @property
-    def is_trained(self) -> bool:
-        return is_whole(self.run_dir)
-
-    @property
-    def is_done(self) -> bool:
-        lacks_attribution = self.config.attribute and not (self.run_dir / ATTRIBUTION_FILE).exists()
-        return self.is_trained and not lacks_attribution
+    def record(self, state: str) -> None:
+        run = folder.name if (folder := self.run_dir) else None
+        self.slot.record(state, reason=None, run=run, lock=self.lock_path.name)
 
 
-def experiment(config: Config) -> dict[str, Any]:
-    """The settings that can change a score. Unset ones are left out, so new keys keep old ids."""
-    settings = {key: value for key, value in asdict(config).items() if key not in LOGISTICS_KEYS}
-    flat = flatten(settings) | dict.fromkeys(FOLDER_KEYS)  # the data's fingerprint covers these
-    return {key: value for key, value in flat.items() if value not in (None, [])}
+def find_runs(cells: Sequence[Cell]) -> None:
+    """Tell cells of one `out` folder what is known without running anything."""
+    missing, by_key = [cell for cell in cells if not cell.run_dir], defaultdict(list)
+    for path in sorted(Path(missing[0].config.out).glob(f"[!.]*/{RESULT_FILE}")) if missing else ():
+        if result := stored_result(path.parent):
+            by_key[result["system"]["key"]].append(path.parent)
+    for cell in missing:
+        # Some runs of format 1 are known only by the fingerprint of all their data.
+        cell.other_folders = by_key[cell.key] + by_key[cell.key_on(cell.data["fingerprint"])]
+    for cell in (cell for cell in cells if not has_plugin(cell.config)):
+        cell.read_signatures()
 
 
-def slot_of(config: Config, label: str) -> Slot:
-    spec = asdict(config.data_spec)
-    del spec["skip_bad_audio"]  # `experiment` has it where it is set, so older cells keep their key
-    key = digest([experiment(config), spec])
-    return Slot(Path(config.out), key, label)
+def stored_result(folder: Path) -> Result | None:
+    """With only the names of its `metrics`. None if there is none, or it cannot be read."""
+    return _stored_result(folder, stamp(folder / RESULT_FILE))
+
+
+@lru_cache(maxsize=1 << 15)
+def _stored_result(folder: Path, version: object) -> Result | None:
+    with suppress(UserError):
+        result = read_result(folder)
+        result["metrics"] = {split: {} for split in result["metrics"]}
+        return result
+    return None

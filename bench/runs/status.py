@@ -58,10 +58,8 @@ class Slot:
         if (new := old | {"cell": self.label} | facts) != old:
             write_json(self._path, new)
 
-    def enter(self, run_dir: Path, lock_path: Path, is_done: bool) -> None:
-        if not is_locked(lock_path):
-            names = {"run": run_dir.name, "lock": lock_path.name}
-            self.record("done" if is_done else "pending", reason=None, **names)
+    def read(self) -> dict[str, Any]:
+        return _read(self._path)
 
     def fail(self, error: BaseException) -> None:
         self.log("".join(traceback.format_exception(error)))
@@ -75,11 +73,7 @@ class Slot:
 
     @property
     def recorded_state(self) -> str | None:
-        return _read(self._path).get("state")
-
-    @property
-    def slurm_job(self) -> str | None:
-        return _read(self._path).get("job")
+        return self.read().get("state")
 
     def status(self) -> Status:
         return _status(self._path, lambda: None)
@@ -90,22 +84,25 @@ def statuses(out: Path) -> list[Status]:
     found = [_status(path, queue) for path in (out / _FOLDER).glob("*.json")]
     if not found:
         raise UserError(f"{out} holds no runs. Give the folder that was named with out=.")
+    # Several requests, such as one with a further test set, may have led to one run.
+    found = {status["run_dir"] or id(status): status for status in found}.values()
     return sorted(found, key=lambda status: (STATES.index(status["state"]), status["cell"]))
 
 
 def is_whole(run_dir: Path) -> bool:
     """Whether a run's result can be read, and the files that it promises are there."""
     path = run_dir / RESULT_FILE
-    splits = _scored_splits(path, stamp(path))
-    parts = [run_dir / WEIGHTS_FILE, *(scores_path(run_dir, split) for split in splits)]
-    return bool(splits) and all(part.is_file() for part in parts)
+    promised = _promised_files(path, stamp(path))
+    return bool(promised) and all(file.is_file() for file in promised)
 
 
 @lru_cache(maxsize=1 << 15)
-def _scored_splits(result_path: Path, version: object) -> list[str]:
-    """A sweep asks often, so each version of the file is parsed once."""
-    metrics = _read(result_path).get("metrics")
-    return list(metrics) if isinstance(metrics, dict) else []
+def _promised_files(path: Path, version: object) -> list[Path]:
+    """A sweep asks often, so each version of the result is parsed once."""
+    result = _read(path)
+    splits = result["metrics"] if isinstance(result.get("metrics"), dict) else ()
+    weights = [path.with_name(WEIGHTS_FILE)] if splits and "training" in result else []
+    return [*weights, *(scores_path(path.parent, split) for split in splits)]
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,80 +1,71 @@
-"""The lyrics tasks: score every song of a corpus, and write the run folder."""
+"""A recogniser that aligns or transcribes the songs of a lyrics task."""
 
-import time
-from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import polars as pl
+import torch
 
+from ... import upstreams
 from ..._utils.memory import watched_memory
 from ..._utils.progress import say
-from ...leaderboard.record import storage
+from ...leaderboard.record.storage import clip_table
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.definitions import TASKS
 from ...tasks.lyrics.songs import read_onsets
 from ...tasks.lyrics.text import read_lyrics
 from ...tasks.metrics.lyrics import onset_scores, transcript_scores
-from ...tasks.protocol.task_data import TaskData
 from ..alignment.acoustic import Checkpoint, Clip
 from ..alignment.aligner import Aligner
-from ..runs.cell import Cell
-from ..runs.results import hardware, versions, write_config_and_weights
-from ..training.ranks import choose_device
+from ..config.keys import Align
+from ..ranks import choose_device
+from .base import System
+from .recogniser import open_recogniser
 
 
-def score_songs(cell: Cell, data: TaskData) -> None:
-    config, task = cell.config, TASKS[cell.config.task]
-    device = choose_device(config.device)
-    aligner = Aligner(config.align, config.upstream, config.precision, device, trust=False)
-    score = score_alignment if "words" in task.annotations else score_transcript
-    started, rows = time.perf_counter(), []
-    for number, song in enumerate(data.clips.iter_rows(named=True), 1):
-        say(f"Song {number} of {len(data.clips)}: {song['id']}")
-        with watched_memory() as peak_bytes:
-            rows.append(score(aligner, song) | {"resident_gb": peak_bytes() / 1e9})
-    seconds = round(time.perf_counter() - started, 3)
+class Lyrics(System):
+    kind = "recogniser"
 
-    own = pl.DataFrame(rows, infer_schema_length=None)
-    songs = data.clips.rename({name: f"{name}_" for name in own.columns}, strict=False).hstack(own)
-    tables = {split: storage.clip_table(songs.filter(split=split)) for split in data.scored_splits}
-    if isinstance(aligner.recogniser, Checkpoint):
-        upstream = aligner.recogniser.upstream.facts()
+    @cached_property
+    def _aligner(self) -> Aligner:
+        config, device = self.config, choose_device(self.config.device)
+        return open_aligner(config.align, config.upstream, config.precision, device, trust=False)
+
+    @property
+    def _aligns(self) -> bool:
+        return "words" in self.config.task_spec.annotations
+
+    @property
+    def decision(self) -> str:
+        """A transcript cut with the help of the reference must not be ranked with a blind one."""
+        return "lyrics-guided ctc" if self.config.align.segment and not self._aligns else "ctc"
+
+    def facts(self) -> dict[str, Any]:
+        return {"upstream": self._aligner.recogniser.upstream.facts()}
+
+    def score(self, split: str) -> pl.DataFrame:
+        songs, rows, aligner = self.data.clips.filter(split=split), [], self._aligner
+        score = score_alignment if self._aligns else score_transcript
+        for number, song in enumerate(songs.iter_rows(named=True), 1):
+            say(f"Song {number} of {len(songs)} in {split}: {song['id']}")
+            with watched_memory() as peak_bytes:
+                rows.append(score(aligner, song) | {"resident_gb": peak_bytes() / 1e9})
+        self.cost["upstream_audio_seconds"] = aligner.model.heard_seconds
+        own = pl.DataFrame(rows, infer_schema_length=None)
+        renamed = songs.rename({name: f"{name}_" for name in own.columns}, strict=False)
+        return clip_table(renamed.hstack(own))
+
+
+def open_aligner(
+    options: Align, upstream: str, precision: str, device: torch.device, trust: bool
+) -> Aligner:
+    """With `options.run`, `upstream` is empty or says where that run's upstream lies now."""
+    if options.run:
+        overrides = {"device": str(device)} | ({"upstream": upstream} if upstream else {})
+        recogniser = open_recogniser(Path(options.run), trust, overrides)
     else:
-        upstream = storage.read_result(Path(config.align.run or ""))["upstream"]
-    # A transcript cut with the help of the reference must not be ranked with a blind one.
-    is_guided = score is score_transcript and config.align.segment is not False
-    decision = "lyrics-guided ctc" if is_guided else "ctc"
-    result: storage.Result = {
-        "format": storage.FORMAT,
-        "id": cell.id,
-        "run_dir": str(cell.run_dir),
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "config": write_config_and_weights(cell, {}),
-        "task": {"name": task.name, "decision": decision, "metrics": task.metrics},
-        "upstream": cast(storage.UpstreamFacts, {**upstream, **cell.description}),
-        "data": cast(storage.DataFacts, data.facts),
-        "training": {
-            "feed": "live",
-            "best_epoch": 0,
-            "dev_loss": 0.0,
-            "history": [],
-            "layer_weights": {},
-            "trained_parameters": 0,
-            "head_precision": upstream["precision"],
-            "head_fingerprint": cell.head.fingerprint,
-        },
-        "metrics": {split: _metrics(table, list(task.metrics)) for split, table in tables.items()},
-        "cost": {
-            "seconds": seconds,
-            "extraction_seconds": 0.0,
-            "training_seconds": 0.0,
-            "scoring_seconds": seconds,
-            "upstream_audio_seconds": round(aligner.model.heard_seconds, 3),
-        },
-        "environment": {"versions": versions(), "hardware": hardware(device)},
-    }
-    storage.write_run(cell.run_dir, result, tables)
+        recogniser = Checkpoint(upstreams.resolve(upstream), precision, device)
+    return Aligner(recogniser, options.run or upstream, options, device)
 
 
 def score_alignment(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
@@ -97,17 +88,3 @@ def score_transcript(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
 
 def _clip(song: dict[str, Any]) -> Clip:
     return Clip(Path(song["path"]), song["start_sample"], song["end_sample"])
-
-
-def _metrics(table: pl.DataFrame, names: list[str]) -> dict[str, Any]:
-    def means(songs: pl.DataFrame) -> dict[str, Any]:
-        found: dict[str, Any] = {"n": len(songs)}
-        for name in (name for name in names if name in songs.columns):
-            weights = songs.get_column(f"{name}_weight", default=pl.ones(len(songs), eager=True))
-            found[name] = float((songs[name] * weights).sum()) / float(weights.sum())
-        return found
-
-    by_language = {
-        name: means(table.filter(language=name)) for name in sorted(set(table["language"]))
-    }
-    return means(table) | {"peak_memory_gb": table["resident_gb"].max(), "by_language": by_language}

@@ -1,1 +1,1 @@
-"""The trainable part of a system, and the one loop that trains it."""
+"""The training loop, its schedule and checkpoints, finetuning, and fitting without gradients."""

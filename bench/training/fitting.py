@@ -1,71 +1,50 @@
-"""The parts of a system that are fitted over passes through train, not trained by gradient."""
+"""The parts of a model that are fitted over passes through train, not trained by gradient."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...tasks.protocol.task_data import TaskData
-from ...upstreams.seeding import seeded
 from ..features.feeds import Feed
-from ..heads.downstream import System
 from .learner import Learner
-from .scoring import scoring_batches
 
 
-def fit_transforms(learner: Learner, feed: Feed, data: TaskData) -> None:
+def fit_transforms(learner: Learner, feed: Feed) -> None:
     """Each transform is fitted on the output of those before it."""
-    system = learner.system
+    model = learner.downstream
 
     def frames(depth: int) -> Iterator[Tensor]:
-        for states in feed.stream(scoring_batches(feed, data.rows("train"))):
-            yield system.transforms[:depth](system.mixed(states))
+        for batch in feed.stream(feed.scoring_batches(learner.objective.data.rows("train"))):
+            yield model.transforms[:depth](model.mixed(batch.states))
 
-    with _fitting(learner):
-        for depth, transform in enumerate(system.transforms):
-            fit: Callable = transform.fit  # pyright: ignore[reportAssignmentType]
-            fit(partial(frames, depth))
-
-
-def fit_head(learner: Learner, feed: Feed, data: TaskData) -> None:
-    with _fitting(learner):
-        splits = (partial(_batches, learner.system, feed, data, s) for s in ("train", "dev"))
-        learner.system.head.fit(*splits)
-    learner.best_weights = learner.trained_weights()
+    for depth, transform in enumerate(model.transforms):
+        fit: Callable = transform.fit  # pyright: ignore[reportAssignmentType]
+        fit(partial(frames, depth))
 
 
-def fit_backend(learner: Learner, feed: Feed, data: TaskData) -> None:
+def fit_head(learner: Learner, feed: Feed) -> None:
+    if learner.config.head_spec.kind == "fitted":
+        splits = (partial(_batches, learner, feed, split) for split in ("train", "dev"))
+        learner.downstream.head.fit(*splits)
+
+
+def fit_backend(learner: Learner, feed: Feed) -> None:
     """Replace a trained head's classifier by a back-end on its embeddings."""
-    system = learner.system
-    if system.backend is None:
-        return
+    model = learner.downstream
 
     def embeddings(split: str) -> tuple[Tensor, Tensor]:
-        batches = [(system.embed(clips), y) for clips, y in _batches(system, feed, data, split)]
+        batches = [(model.embed(clips), y) for clips, y in _batches(learner, feed, split)]
         return torch.cat([vectors for vectors, _ in batches]), torch.cat([y for _, y in batches])
 
-    with _fitting(learner):
-        system.backend.fit(embeddings("train"), embeddings("dev"))
-    system.uses_backend = True
-    learner.best_weights = learner.trained_weights()
+    if model.backend is not None:
+        model.backend.fit(embeddings("train"), embeddings("dev"))
+        model.uses_backend = True
 
 
-def _batches(
-    system: System, feed: Feed, data: TaskData, split: str
-) -> Iterator[tuple[list[Tensor], Tensor]]:
+def _batches(learner: Learner, feed: Feed, split: str) -> Iterator[tuple[list[Tensor], Tensor]]:
+    model, data = learner.downstream, learner.objective.data
     labels, rows = data.labels[data.windows.clip], data.rows(split)
-    batches = scoring_batches(feed, rows[labels[rows] >= 0])
-    for batch, states in zip(batches, feed.stream(batches), strict=True):
-        clips = system.head_input(system.mixed(states), states.lengths)
-        yield clips, torch.from_numpy(labels[batch]).to(clips[0].device)
-
-
-@contextmanager
-def _fitting(learner: Learner) -> Iterator[None]:
-    started = time.perf_counter()
-    with torch.no_grad(), seeded(learner.config.seed):
-        yield
-    learner.progress.seconds += time.perf_counter() - started
+    for batch in feed.stream(feed.scoring_batches(rows[labels[rows] >= 0])):
+        clips = model.head_input(model.mixed(batch.states), batch.states.lengths)
+        yield clips, torch.from_numpy(labels[batch.rows]).to(clips[0].device)

@@ -1,6 +1,7 @@
 """One cell's model and everything about its training that must survive an interruption."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,11 +14,14 @@ from ..._utils.checksums import checksummed, is_intact
 from ..._utils.progress import say
 from ...leaderboard.record.layout import WEIGHTS_FILE
 from ...leaderboard.record.schema import Epoch
+from ...leaderboard.record.storage import num_outputs
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.seeding import seeded
 from ...upstreams.upstream import Upstream
 from ..config.keys import Config
-from ..heads import HeadKind
-from ..heads.downstream import System
+from ..downstream import Downstream
+from ..features.feeds import Batch
+from ..objectives.base import Objective
 from .tuning import set_training, unfreeze
 
 
@@ -31,33 +35,46 @@ class Progress:
     too_long: set[int] = field(default_factory=set)
     """The windows met so far whose CTC target needs more frames than they have."""
 
-    def best_epochs(self, count: int | None) -> list[int]:
+    def best_epochs(self, count: int) -> list[int]:
         """By dev loss, the best first."""
         ranked = sorted(self.history, key=lambda epoch: epoch["dev_loss"])
-        return [epoch["epoch"] for epoch in ranked[: count or 1]]
+        return [epoch["epoch"] for epoch in ranked[:count]]
 
 
 class Learner(nn.Module):
-    def __init__(
-        self, config: Config, head: HeadKind, upstream: Upstream, num_classes: int
-    ) -> None:
+    def __init__(self, config: Config, upstream: Upstream, data: TaskData) -> None:
         super().__init__()
         self.config = config
+        self.objective: Objective = config.head_spec.load_objective()(data)
         self.progress = Progress()
         self.error: Exception | None = None
         self.best_weights: dict[str, Tensor] = {}
         self._kept: dict[int, dict[str, Tensor]] = {}
         with seeded(config.seed):
-            self.system = System(config, head, upstream, num_classes).to(upstream.device)
+            # Released weight files know the downstream model by this name.
+            self.system = Downstream(config, upstream, num_outputs(data.facts)).to(upstream.device)
             # A frozen upstream is no submodule, so nothing can switch it to train mode or save it.
             self.upstream = None if config.frozen else upstream
-            tuned = [] if config.frozen else unfreeze(upstream, config, self.system.indices)
-        groups = [{"params": list(self.system.parameters()), "lr": config.train.lr}]
-        if tuned:
-            groups.append({"params": tuned, "lr": config.train.upstream_lr})
-        decay = config.train.weight_decay or 0
-        self.optimizer = torch.optim.Adam(groups, weight_decay=decay, fused=True)
+            self._tuned = [] if config.frozen else unfreeze(upstream, config, self.system.indices)
         self.set_mode(training=False)
+
+    @property
+    def downstream(self) -> Downstream:
+        return self.system
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        train = self.config.train
+        groups = [{"params": list(self.downstream.parameters()), "lr": train.lr}]
+        if self._tuned:
+            groups.append({"params": self._tuned, "lr": train.upstream_lr})
+        return torch.optim.Adam(groups, weight_decay=train.weight_decay, fused=True)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The batch's summed loss."""
+        loss = self.objective.loss(self.downstream, batch)
+        self.progress.too_long.update(loss.too_long)
+        return loss.total
 
     @property
     def num_trained_parameters(self) -> int:
@@ -65,11 +82,9 @@ class Learner(nn.Module):
 
     def set_mode(self, training: bool, epoch: int = 0) -> None:
         """During the head's warm-up the upstream stays in eval mode, and so gets no gradient."""
-        self.system.train(training)
+        self.downstream.train(training)
         if self.upstream is not None:
-            set_training(
-                self.upstream, training and epoch >= (self.config.train.warmup_epochs or 0)
-            )
+            set_training(self.upstream, training and epoch >= self.config.train.warmup_epochs)
 
     def trained_weights(self) -> dict[str, Tensor]:
         """Copies of all that training changes: no frozen weight of the upstream is among them."""
@@ -117,8 +132,7 @@ class Learner(nn.Module):
             raise UserError(
                 f"Cannot load {path} ({error}). Delete the run and repeat it."
             ) from error
-
-        self.system.uses_backend = self.system.backend is not None
+        self.downstream.uses_backend = self.downstream.backend is not None
 
     def save(self, path: Path) -> None:
         state = {

@@ -10,8 +10,8 @@ import numpy as np
 from ... import UserError
 from ...tasks.protocol.sampling import TwoLevelSampler, shuffled
 from ...tasks.protocol.task_data import TaskData
+from .. import ranks
 from ..config.keys import Config
-from . import ranks
 
 
 class Step(NamedTuple):

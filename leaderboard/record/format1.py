@@ -32,6 +32,10 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     chosen = {key: settings.pop(key) for key in _CHOSEN_ON_DEV if key in settings}
     system = {"kind": kind, "settings": settings, "chosen_on_dev": chosen}
     system["fingerprint"] = training.pop("head_fingerprint")
+    if kind == "recogniser":
+        settings["head"] = kind
+        if not any(str(value).startswith("/") for value in old["config"]["align"].values()):
+            system["fingerprint"] = "anchors-1"  # it covered no file, only this name of the method
     # What these two settings read of train is covered only by the fingerprint of all the data.
     reads_more = "window.vocals" in settings or settings.get("train.sampler") == "upsample"
     fitted_on = old["data"]["fingerprint"] if reads_more else training_data_key(old["data"])
@@ -43,6 +47,7 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     if kind != "trained":
         del training["history"], training["best_epoch"]
     if kind == "fused":
+        system["key"] = digest([member["id"] for member in old["fusion"]["members"]])
         training = {key: training[key] for key in ("dev_loss", "trained_parameters")}
         upstream = {key: upstream[key] for key in _FUSED_UPSTREAM}
     result |= {"system": system, "training": training, "upstream": upstream}

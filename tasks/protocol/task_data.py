@@ -1,5 +1,7 @@
 """From a corpus and a task to the exact clips and windows of an experiment."""
 
+import pkgutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +17,10 @@ from ..audio.index import AUDIO_KEY
 from ..augmentation import AugmentationSpec
 from ..corpora import open_corpus
 from ..definitions import TASKS
-from ..lyrics.songs import annotation_keys
 from ..manifest.reader import Corpus
 from ..manifest.tables import refuse
 from .audit import audit
-from .facts import data_facts, one_split_facts, split_facts
+from .facts import data_facts, split_facts
 from .ledger import Ledger, some
 from .parts import extra_test_clips, has_tracks, main_clips, speech_clips
 from .splits import subset
@@ -58,6 +59,13 @@ class TaskData:
     """What a result records about its data."""
     target: Target | None = None
 
+    @classmethod
+    def without_clips(cls, facts: Mapping[str, Any], target: Target | None) -> "TaskData":
+        """Enough to build a system that will be given other audio."""
+        none = np.zeros(0, np.int64)
+        windows = Windows.clean(pl.DataFrame(), (none, none, none))
+        return cls(windows, facts["languages"], dict(facts), target)
+
     @property
     def clips(self) -> pl.DataFrame:
         return self.windows.clips
@@ -76,11 +84,20 @@ class TaskData:
         """The windows of a split; for train, with their augmented copies."""
         return np.flatnonzero((self.clips["split"] == split).to_numpy()[self.windows.clip])
 
+    def only(self, splits: Sequence[str]) -> "TaskData":
+        """Without the windows of the other splits, whose features are then not needed."""
+        own, kept = self.windows, np.concatenate([self.rows(split) for split in splits])
+        cuts = own.clip[kept], own.start_sample[kept], own.end_sample[kept]
+        return replace(self, windows=Windows.clean(self.clips, cuts))
+
 
 def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
-    ledger, main = Ledger(cache_dir, spec.skip_bad_audio), open_corpus(spec.data)
-    if TASKS[spec.task].annotations:
-        return _songs(main, spec, ledger)
+    protocol = pkgutil.resolve_name(TASKS[spec.task].protocol)
+    return protocol(open_corpus(spec.data), spec, Ledger(cache_dir, spec.skip_bad_audio))
+
+
+def prepare_clips(main: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
+    """The protocol of the tasks that train: splits, budget, audit, windows and augmentation."""
     clips, languages = _gather(main, spec, ledger)
     clips = _in_fixed_order(_budgeted(clips, spec, ledger))
     if not clips.filter(split="dev")["language"].is_in(languages).any():
@@ -93,8 +110,10 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
         ledger.notes.append("There is no test split, so this run is not ranked.")
     clips = clips.drop("_domain", "vocals", strict=False)
     train_cuts = np.stack([cut[cuts[0] < splits["train"]["clips"]] for cut in cuts])
-    facts = data_facts(clips, languages, splits, ledger, xxhash.xxh3_64_hexdigest(train_cuts.data))
-    facts["audit"] = findings
+    train_windows = xxhash.xxh3_64_hexdigest(train_cuts.data)
+    facts = data_facts(clips, languages, splits, ledger, train_windows) | {"audit": findings}
+    if spec.vocals:
+        facts["sung_windows"] = train_windows
     if has_tracks(main.clips) and main.clips["language"].n_unique() >= _ML_SUPERB_LANGUAGES:
         facts |= {"is_ml_superb": True, "fingerprint": digest([facts["fingerprint"], "ml-superb"])}
     if spec.target:
@@ -102,7 +121,7 @@ def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
         references = train.get_column(REFERENCE, default=pl.Series([None] * len(train)))
         facts["tokens"] = vocabulary(map(spec.target.tokens, train["language"], references))
     data = TaskData(Windows.clean(clips, cuts), languages, facts, spec.target)
-    return _augmented(data, spec.augmentation, cache_dir) if spec.augmentation.copies else data
+    return _augmented(data, spec.augmentation, ledger) if spec.augmentation.copies else data
 
 
 def _gather(main: Corpus, spec: DataSpec, ledger: Ledger) -> tuple[pl.DataFrame, list[str]]:
@@ -127,36 +146,11 @@ def _gather(main: Corpus, spec: DataSpec, ledger: Ledger) -> tuple[pl.DataFrame,
     return pl.concat(parts, how="diagonal_relaxed"), languages
 
 
-def _songs(corpus: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
-    """A lyrics task trains nothing, so a corpus without splits is all test."""
-    ledger.enter(corpus)
-    needed = TASKS[spec.task].annotations
-    songs = corpus.clips.with_columns(pl.col("split").fill_null("test"))
-    songs = ledger.keep(songs, pl.col("split") != "train", "train songs, as nothing is trained")
-    for name in needed:
-        is_given = pl.col(name).is_not_null() if name in songs.columns else pl.lit(False)
-        songs = ledger.keep(songs, is_given, f"songs without {name}")
-    if songs.is_empty():
-        raise UserError(
-            f"{spec.data} has no dev or test row with {' and '.join(needed)}. "
-            "Give each song such a column, holding a file's path."
-        )
-    songs = songs.with_columns(annotation=annotation_keys(songs, needed), _domain=pl.lit("singing"))
-    songs = ledger.with_audio(songs)
-    no_train = one_split_facts(songs.clear(), set(), "annotation") | {"domain": "singing"}
-    splits = {"train": no_train} | split_facts(songs, "annotation")
-    songs = songs.drop("_domain", "vocals", strict=False)
-    languages = sorted(set(songs["language"]))
-    facts = data_facts(songs, languages, splits, ledger) | {"audit": {}}
-    cuts = cover(songs.with_row_index("clip"), spec.eval_seconds)
-    return TaskData(Windows.clean(songs, cuts), languages, facts)
-
-
-def _augmented(data: TaskData, spec: AugmentationSpec, cache_dir: Path) -> TaskData:
+def _augmented(data: TaskData, spec: AugmentationSpec, ledger: Ledger) -> TaskData:
     """The splits' facts stay those of the clean clips, so that runs are ranked together."""
     from ..augmentation.copies import Copies  # its filters are slow to import
 
-    copies = Copies(spec, data.clips.filter(split="train"), cache_dir)
+    copies = Copies(spec, data.clips.filter(split="train"), ledger.cache_dir)
     facts = data.facts | {
         "fingerprint": digest([data.facts["fingerprint"], copies.keys]),
         "notes": [*data.facts["notes"], copies.note],

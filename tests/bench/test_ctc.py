@@ -13,7 +13,7 @@ from transformers import audio_utils
 
 from lidbench.bench.heads.ctc import Ctc
 from lidbench.bench.heads.masking import warp_and_mask
-from lidbench.bench.objectives.ctc_decoding import decode, is_too_long, losses
+from lidbench.bench.objectives.decoding import decode, is_too_long, losses
 from lidbench.upstreams import load
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +11,25 @@ import xxhash
 
 from .... import UserError
 from ...._utils.files import digest
+from ...._utils.progress import say
 from ....leaderboard.ranking.rows import choice_key, system_key
-from ....leaderboard.ranking.runs import read_checked_result
 from ....leaderboard.record import layout, storage
+from ....leaderboard.record.schema import Result, SplitFacts, UpstreamFacts
 from ....tasks.metrics.scores import PAIRED_BY, Scores
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
     folder: Path
-    result: storage.Result
+    result: Result
     tables: dict[str, pl.DataFrame]
     """By split, with the clips in an order that is the same for every member."""
     scores: dict[str, np.ndarray]
     """The same clips' log-probabilities, with the languages in alphabetical order."""
+
+    @property
+    def dev_facts(self) -> SplitFacts:
+        return self.result["data"]["splits"]["dev"]
 
     @property
     def fingerprint(self) -> str:
@@ -32,22 +38,35 @@ class Member:
         return digest([self.result["id"], own])
 
 
+def upstream_of(result: Result) -> UpstreamFacts:
+    """A system without an upstream goes by its head's name."""
+    name = result["system"]["settings"].get("head", "")
+    return result.get("upstream") or UpstreamFacts(
+        name=name, fingerprint=name, licence=None, pretrained_on=[], parameters=0, precision="fp32"
+    )
+
+
 def read_members(folders: Sequence[Path]) -> list[Member]:
     """In an order that does not depend on the one they were given in."""
-    results = [read_checked_result(folder) for folder in folders]
+    results = [storage.read_result(folder) for folder in folders]
     for folder, result in zip(folders, results, strict=True):
         if "fusion" in result:
             raise UserError(
                 f"{folder} is itself a fusion or a calibration, and has used up dev. "
                 f"Fuse its members instead: {folder / layout.MEMBERS_FOLDER}/*"
             )
-        if result["task"]["decision"] == "ctc":
+        if "ctc" in result["task"]["decision"]:
             raise UserError(f"{folder} decodes with CTC and has no scores to fuse. Leave it out.")
         if differences := list(_differences(results[0], result)):
             fault = f"{folders[0]} and {folder} were not run on the same data"
             raise UserError.listing(fault, differences, "Repeat one with the other's data.")
+    splits = [
+        split for split in results[0]["metrics"] if all(split in r["metrics"] for r in results)
+    ]
+    if unshared := sorted({split for result in results for split in result["metrics"]} - {*splits}):
+        say(f"Not every run has scores for {', '.join(unshared)}, so the fusion has none.")
     members: dict[str, Member] = {}
-    for member in map(_read_member, folders, results):
+    for member in map(partial(_read_member, splits), folders, results):
         if (earlier := members.setdefault(member.fingerprint, member)) is not member:
             raise UserError(f"{earlier.folder} and {member.folder} are one run. Give it once.")
         _check_paired(next(iter(members.values())), member)
@@ -57,18 +76,17 @@ def read_members(folders: Sequence[Path]) -> list[Member]:
 def _order(member: Member) -> tuple:
     result = member.result
     seed = str(result["config"].get("seed"))
-    system = result["upstream"]["name"], system_key(result), choice_key(result)
+    system = upstream_of(result)["name"], system_key(result), choice_key(result)
     return *system, len(seed), seed, member.fingerprint
 
 
-def _differences(a: storage.Result, b: storage.Result) -> Iterator[str]:
+def _differences(a: Result, b: Result) -> Iterator[str]:
     for key, noun in (("name", "task"), ("decision", "decision rule")):
         if a["task"][key] != b["task"][key]:
             yield f"the {noun} is {a['task'][key]} in the first and {b['task'][key]} in the second"
     for which, own, other in (("first", a["data"], b["data"]), ("second", b["data"], a["data"])):
-        for key in ("languages", "splits"):
-            if extra := sorted(set(own[key]) - set(other[key])):
-                yield f"only the {which} has these {key}: {', '.join(extra)}"
+        if extra := sorted(set(own["languages"]) - set(other["languages"])):
+            yield f"only the {which} has these languages: {', '.join(extra)}"
     for split, first in a["data"]["splits"].items():
         second = b["data"]["splits"].get(split, first)
         if first["fingerprint"] != second["fingerprint"]:
@@ -76,9 +94,9 @@ def _differences(a: storage.Result, b: storage.Result) -> Iterator[str]:
             yield f"their {split} clips differ in audio or labels ({counts})"
 
 
-def _read_member(folder: Path, result: storage.Result) -> Member:
+def _read_member(splits: list[str], folder: Path, result: Result) -> Member:
     tables, scores = {}, {}
-    for split in (name for name in result["data"]["splits"] if name != "train"):
+    for split in splits:
         table = storage.read_scores(folder, split)
         found = None
         if {*PAIRED_BY, "id", "speaker", "content"} <= set(table.columns):

@@ -1,4 +1,4 @@
-"""From each frame's log-probabilities to a loss, and to tokens."""
+"""From each frame's CTC log-probabilities to a loss, and to tokens."""
 
 from collections.abc import Sequence
 
@@ -66,3 +66,11 @@ def _held(entered: np.ndarray, symbol: np.ndarray) -> np.ndarray:
     """Solves held[t + 1] = (held[t] + entered[t]) * symbol[t] in logs, without a loop."""
     totals = np.append(0.0, symbol.cumsum())
     return np.append(-np.inf, totals[1:] + np.logaddexp.accumulate((entered - totals)[:-1]))
+
+
+def first_token_probabilities(log_probabilities: Tensor, tokens: list[int]) -> Tensor:
+    """The probability that each of `tokens` is the first of them written, given that any is."""
+    on_tokens = log_probabilities[:, tokens].double()
+    on_others = torch.log1p(-on_tokens.exp().sum(dim=1).clamp_max(1 - 1e-12))
+    none_before = on_others.cumsum(dim=0) - on_others
+    return (on_tokens + none_before[:, None]).logsumexp(dim=0).softmax(dim=0)

@@ -1,27 +1,27 @@
-"""Where a run of an ML-SUPERB task departs from the official recipe."""
+"""Where a run departs from its task's official recipe, such as ML-SUPERB's."""
 
 from dataclasses import asdict
 
-from ...tasks.definitions import TASKS
 from ...tasks.protocol.transcripts import MONO_RUNS
-from ..config.keys import Config
-from ..config.settings import flatten
+from .keys import Config
+from .settings import flatten
 
-# An entrant chooses the upstream and the learning rate. These are to stay as a blank config's.
+# An entrant chooses the upstream and the learning rate. These are to keep their defaults.
 _FIXED = ("layers", "tuning", "pca", "units", "augment", "augmentation", "head_options")
 _FIXED_TRAINING = ("train.minutes", "train.hours")
 
 
 def departures(config: Config, is_release: bool) -> list[str]:
-    task = TASKS[config.task]
-    if task.defaults["head"] != "ctc":
+    task = config.task_spec
+    if not task.is_official_recipe:
         return []
     found = [] if is_release else ["the data is not the ML-SUPERB release"]
-    if config.head != "ctc":
-        return [*found, "the head is not ctc"]
+    if config.head != task.defaults["head"]:
+        return [*found, f"the head is not {task.defaults['head']}"]
     own, blank = flatten(asdict(config)), flatten(asdict(Config()))
     fixed = [key for key in own if key.partition(".")[0] in _FIXED or key in _FIXED_TRAINING]
-    official = {key: blank.get(key) for key in fixed} | flatten(task.defaults | task.ctc_defaults)
+    official = {key: blank.get(key) for key in fixed if own[key] is not None}
+    official |= flatten(task.defaults | task.ctc_defaults)
     del official["train.lr"]
     if config.mono and config.mono not in MONO_RUNS:
         found.append(f"mono={config.mono}")

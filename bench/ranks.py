@@ -1,14 +1,15 @@
-"""This process's place among those that train one cell together. Alone, it is rank 0 of 1."""
+"""This process's device, and its place among those that train one cell. Alone, it is rank 0."""
 
 import os
+import platform
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import distributed
 
-from ... import UserError
-from ..._utils.workers import NUM_RANKS_VARIABLE, RENDEZVOUS_VARIABLE
+from .. import UserError
+from .._utils.workers import NUM_RANKS_VARIABLE, RENDEZVOUS_VARIABLE
 
 
 def choose_device(name: str) -> torch.device:
@@ -54,3 +55,10 @@ def gather(item: Any) -> list[Any]:
     if count() > 1:
         distributed.all_gather_object(items, item)
     return items
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.get_num_threads()} thread(s)"

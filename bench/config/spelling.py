@@ -1,0 +1,60 @@
+"""One spelling for values that mean the same. Paths become absolute, to work from any folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ...tasks.protocol.transcripts import MONO_RUNS
+from ...upstreams.registry import absolute, anchored
+from ..heads.options import without_defaults
+
+
+def lower(config: Any, text: str) -> str:
+    return text.lower()
+
+
+def path(config: Any, text: str) -> str:
+    return absolute(text)
+
+
+def plugin(config: Any, name: str) -> str:
+    return anchored(name)
+
+
+def source(config: Any, name: str) -> str:
+    return absolute(name) if Path(name).expanduser().exists() else anchored(name)
+
+
+def sources(config: Any, names: dict[str, str]) -> dict[str, str]:
+    return {split: source(config, name) for split, name in names.items()}
+
+
+def names(config: Any, items: list[str]) -> list[str]:
+    return [name for item in items for name in item.strip("[]").split(",")]
+
+
+def mono(config: Any, name: str) -> str:
+    return name.lower() if name.lower() in MONO_RUNS else name
+
+
+def layers(config: Any, text: str) -> str:
+    """Of one state, every mix is the same."""
+    text = str(int(text)) if text.isdigit() else text
+    return "weighted" if config.card.has_one_state and text in ("last", "0") else text
+
+
+def precision(config: Any, text: str) -> str:
+    """Signal processing, fitted heads and heads that pool first are in fp32 whatever is asked."""
+    is_light = config.pools_first or config.head_spec.kind == "fitted"
+    return "auto" if is_light and config.card.is_signal_processing else text
+
+
+def head_options(config: Any, options: dict[str, str]) -> dict[str, str]:
+    # A plain word such as `lr` stays a word, whatever lies in the current folder.
+    paths = {
+        name: absolute(text)
+        for name, text in options.items()
+        if re.search(r"\w[./]|/\w", text) and os.path.exists(absolute(text))  # noqa: PTH110
+    }
+    return options and without_defaults(options | paths, config.head_spec.option_defaults())

@@ -1,0 +1,83 @@
+"""`fuse`: from finished runs to the run folder of their fusion."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ... import UserError
+from ..._utils.files import digest
+from ..._utils.locks import waiting_lock
+from ..._utils.progress import say
+from ...leaderboard.ranking.board import slug
+from ...leaderboard.record.layout import RESULT_FILE
+from ...leaderboard.record.schema import Result
+from ...leaderboard.record.storage import read_result
+from ..config.settings import flatten, only
+from ..runs.results import write_result
+from ..systems.fusion.members import Member, read_members
+from ..systems.fusion.system import Fusion, joined
+
+
+def fuse(*runs: str | Path, **keys: Any) -> Result:
+    """Fuse runs' scores, or calibrate one run's, with weights fitted on dev. Gives its result.json.
+
+    The new run folder goes into `out`, or else beside the first run. If it exists, it is returned.
+    """
+    out = only(flatten(keys), ["out"]).get("out")
+    if not runs:
+        raise UserError("No run was given. Name one run folder to calibrate, or several to fuse.")
+    folders = [Path(run).expanduser().resolve() for run in runs]
+    members = read_members(folders)
+    system, run_id = Fusion(members), digest([member.fingerprint for member in members])
+    out_dir = Path(out).expanduser().absolute() if out else _beside(folders[0])
+    task = slug(members[0].result["task"]["name"])
+    run_dir = out_dir / f"{task}-{slug(system.name)}-{run_id[:12]}"
+    if (run_dir / RESULT_FILE).exists():
+        say(f"This run is already finished: {run_dir}")
+        return read_result(run_dir)
+
+    # The leaderboard skips dot-folders, so it never sees the copies of an unfinished fusion.
+    scratch = out_dir / f".{run_dir.name}.partial"
+    with waiting_lock(out_dir / ".cells" / f"{run_id}.lock", run_dir.name):
+        if not (run_dir / RESULT_FILE).exists():
+            shutil.rmtree(scratch, ignore_errors=True)
+            _write(system, members, scratch, {"id": run_id, "run_dir": str(run_dir)})
+            shutil.rmtree(run_dir, ignore_errors=True)
+            scratch.rename(run_dir)
+    return read_result(run_dir)
+
+
+def _beside(run_dir: Path) -> Path:
+    """Inside another run, where a fusion keeps its members, the leaderboard would not look."""
+    holder = run_dir.parent.parent
+    return holder.parent if (holder / RESULT_FILE).exists() else run_dir.parent
+
+
+def _write(system: Fusion, members: list[Member], folder: Path, names: dict[str, str]) -> None:
+    with system.timed("training_seconds"):
+        system.fit()
+    with system.timed("scoring_seconds"):
+        scores = {split: system.score(split) for split in system.data.scored_splits}
+    system.save(folder)
+    base, results = system.base.result, [member.result for member in members]
+    seeds, task = [result["config"].get("seed") for result in results], base["task"]["name"]
+    facts = {
+        "config": {
+            "task": task,
+            "data": base["config"].get("data"),
+            "members": [str(member.folder) for member in members],
+            "seed": seeds[0] if len(set(seeds)) == 1 else "+".join(map(str, seeds)),
+            "out": str(folder.parent),
+        },
+        "task": base["task"],
+        "system": {
+            "kind": system.kind,
+            "key": digest([result["id"] for result in results]),
+            "settings": {"task": task},
+            "chosen_on_dev": {},
+            "fingerprint": None,
+        },
+        "data": system.data.facts,
+    }
+    hardware = joined(result["environment"]["hardware"] for result in results)
+    write_result(folder, names | facts | system.facts(), scores, system.cost, hardware)

@@ -1,0 +1,68 @@
+"""Where a cell's scores go, and what its result says of it."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..._utils.files import remove_scratch
+from ...leaderboard.record import layout
+from ...leaderboard.record.schema import Result
+from ...leaderboard.record.storage import read_result
+from ...tasks.metrics import directions
+from ..config.recipe import departures
+from ..runs.cell import Cell, stored_result
+from ..runs.identity import code_fingerprint
+from ..runs.results import write_result
+from ..runs.status import is_whole
+from ..systems.base import System
+
+
+def write_cell(
+    cell: Cell, system: System, scores: dict, source: Result | None, hardware: str
+) -> None:
+    """Add the scores to a run of this system if they fit there, or else start a folder."""
+    extendable = cell.extendable_run()
+    source = extendable or source
+    config, task = cell.config, cell.config.task_spec
+    facts: dict[str, Any] = {
+        "id": cell.id,
+        "config": asdict(config),
+        "task": {
+            "name": task.name,
+            "decision": system.decision,
+            "metrics": directions(task.metrics),
+        },
+        "system": cell.system
+        | {"key": cell.key, "signatures": cell.signatures, "code": code_fingerprint()},
+        **system.facts(),
+        "data": cell.data,
+    }
+    if found := departures(config, cell.data.get("is_ml_superb", False)):
+        facts["task"]["departures"] = found
+    if "upstream" in facts:
+        described = {"fingerprint": cell.upstream_fingerprint} | cell.description["upstream"]
+        facts["upstream"] |= described
+    cost = Counter(system.cost)
+    if source:
+        facts |= {key: value for key, value in source.items() if key in ("id", "training")}
+        cost.update(source["cost"])
+    folder = Path(extendable["run_dir"]) if extendable else _free_folder(cell)
+    for part in (folder, *folder.glob("*/")):
+        remove_scratch(part)
+    if not extendable:
+        for name in (layout.RESULT_FILE, layout.ATTRIBUTION_FILE, layout.AMENDMENTS_FILE):
+            (folder / name).unlink(missing_ok=True)
+        system.save(folder)
+    write_result(folder, facts, scores, cost, hardware, extendable and read_result(folder))
+
+
+def _free_folder(cell: Cell) -> Path:
+    """Never that of a finished run; but one of this very system that has lost a file is mended."""
+
+    def is_free(folder: Path) -> bool:
+        if (result := stored_result(folder)) and not is_whole(folder):
+            return (result["id"], result["data"]["splits"]) == (cell.id, cell.data["splits"])
+        return not (folder / layout.RESULT_FILE).exists()
+
+    return next(filter(is_free, cell.folders()))

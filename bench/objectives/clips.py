@@ -1,0 +1,26 @@
+"""From windows' log-probabilities over the languages to what is stored or told of each clip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ..._utils.errors import RunError
+from ...leaderboard.record import storage
+from ...tasks.protocol.task_data import TaskData
+
+
+def score_table(data: TaskData, rows: np.ndarray, log_probabilities: np.ndarray) -> pl.DataFrame:
+    """From the windows' `(rows, languages)` scores to one row for each clip."""
+    scores = data.windows.combine(rows, log_probabilities)
+    clips = data.clips[np.unique(data.windows.clip[rows])]
+    if len(faulty := np.flatnonzero(~np.isfinite(scores.sum(axis=1)))):
+        raise RunError(f"The head gave no finite score for '{clips['id'][int(faulty[0])]}'.")
+    return storage.score_table(clips, scores, data.languages)
+
+
+def prediction(log_probabilities: np.ndarray, languages: Sequence[str]) -> dict[str, Any]:
+    order = np.argsort(-log_probabilities, kind="stable")
+    probabilities = {languages[i]: float(np.exp(log_probabilities[i])) for i in order}
+    return {"language": languages[order[0]], "probabilities": probabilities}

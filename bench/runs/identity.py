@@ -1,0 +1,64 @@
+"""What a config and the code behind it say about a system, before anything is fitted."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..._utils.files import digest
+from ...leaderboard.record.layout import WEIGHTS_FILE
+from ...upstreams.sources import is_plugin
+from ...upstreams.sources.located import fingerprint
+from ..config.keys import KEYS, Config
+from ..config.schema import Role
+
+
+def stated(config: Config, *roles: Role) -> dict[str, Any]:
+    """The keys of these roles that do not go without saying, with entries such as `test_sets.a`."""
+    found = {}
+    for key in (key for key in KEYS.values() if key.role in roles):
+        if isinstance(value := key.get(config), dict):
+            found |= {f"{key.name}.{name}": entry for name, entry in value.items()}
+        elif not key.is_neutral(config, value):
+            found[key.name] = value
+    return found
+
+
+def system_facts(config: Config) -> dict[str, Any]:
+    """The `SystemFacts` that follow from the config. A file counts by its content and name."""
+    head, settings = config.head_spec, stated(config, Role.SETTING)
+    paths = {key: Path(value) for key, value in settings.items() if str(value).startswith("/")}
+    files = [file for _, path in sorted(paths.items()) for file in _files(path)]
+    return {
+        "kind": head.kind,
+        "settings": settings | {key: path.name for key, path in paths.items()},
+        "chosen_on_dev": stated(config, Role.CHOSEN_ON_DEV),
+        "fingerprint": fingerprint(head.fingerprint, files) if files else head.fingerprint,
+    }
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """A file, with the models that a Demucs bag lists beside it; of a run folder, its weights."""
+    beside = sorted(path.parent.glob("*.th")) if path.suffix == ".yaml" else []
+    return filter(Path.is_file, [path, *beside, path / WEIGHTS_FILE])
+
+
+def request_key(config: Config) -> str:
+    """Of how a run was asked for, which names its status file."""
+    asked = stated(config, *(role for role in Role if role.can_be_swept))
+    return digest(asked | {"candidates": None})
+
+
+def has_plugin(config: Config) -> bool:
+    """Whether it runs code that may have changed in ways that no fingerprint shows."""
+    card = config.card
+    cards = [] if card is None else [part.card for part in card.parts] or [card]
+    return config.head_spec.is_plugin or any(map(is_plugin, cards))
+
+
+@cache
+def code_fingerprint() -> str:
+    """While this stays the same, so does all that the built-in heads and upstreams compute."""
+    root = Path(__file__).parents[2]
+    files = (path for folder in ("bench", "upstreams") for path in (root / folder).rglob("*.py"))
+    return fingerprint(None, sorted(files))

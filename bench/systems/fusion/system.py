@@ -1,0 +1,176 @@
+"""The fusion of finished runs' scores, or the calibration of one run's, as a system."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from .... import UserError
+from ...._utils.files import digest
+from ...._utils.progress import say
+from ....leaderboard.ranking.naming import fusion_name
+from ....leaderboard.record import layout, storage
+from ....leaderboard.record.schema import FusionFacts, Result, UpstreamFacts
+from ....tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
+from ....tasks.protocol.task_data import TaskData
+from ...config.settings import Settings
+from ..base import System
+from .logistic import label_smoothing
+from .members import Member, upstream_of
+from .model import Fuser, fit_fuser
+
+
+class Fusion(System):
+    """It is fitted on its members' stored dev scores, and scored from their other ones."""
+
+    kind = "fused"
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members, self._results = members, [member.result for member in members]
+        self.name = str(fusion_name([upstream_of(result)["name"] for result in self._results]))
+        # Manifests of the same clips may differ in naming speakers; the one that tells most is kept.
+        self.base = max(members, key=lambda m: m.dev_facts["speakers_seen_in_train"])
+        self.data = TaskData.without_clips(self._data_facts(), None)
+        # A fusion is worth nothing without its members, so their cost is its own.
+        phases = ("extraction_seconds", "training_seconds", "scoring_seconds")
+        totals = {phase: sum(result["cost"][phase] for result in self._results) for phase in phases}
+        self.cost = defaultdict(float, totals)
+
+    def _data_facts(self) -> dict[str, Any]:
+        """Without what belongs to one member, such as its augmentation or a further test set."""
+        data, others = self.base.result["data"], [result["data"] for result in self._results]
+        return {key: value for key, value in data.items() if key != "augmentation"} | {
+            "languages": sorted(data["languages"]),
+            "splits": {s: data["splits"][s] for s in ("train", *self.base.tables)},
+            "notes": [note for note in data["notes"] if all(note in d["notes"] for d in others)],
+        }
+
+    def fit(self) -> None:
+        facts, table, languages = self.base.dev_facts, self.base.tables["dev"], self.data.languages
+        shares_voices = facts["speakers_seen_in_train"] > 0 if facts["speakers"] else None
+        in_set = table["language"].is_in(languages).to_numpy()
+        if not in_set.any():
+            raise UserError(
+                f"The dev split of {self.base.folder} has no clip in a trained language, so there "
+                "is nothing to fit on. Add some, and repeat the runs."
+            )
+        dev = Scores(table.filter(in_set), languages)
+        scores = [member.scores["dev"][in_set] for member in self._members]
+        self._fitted = fit_fuser(scores, dev.truth, dev.groups().index, bool(shares_voices))
+        weights, offsets = (part.tolist() for part in self._fitted.fuser.mix)
+        if not any(weights):
+            raise UserError(
+                f"On dev, {self.name} does no better than chance, so every weight would be 0. "
+                "Use better systems, or a larger dev."
+            )
+        members = zip(self._results, weights, self._fitted.relevances, strict=True)
+        self._facts: FusionFacts = {
+            "members": [
+                {"id": r["id"], "upstream": upstream_of(r)["name"], "weight": w, "relevance": n}
+                for r, w, n in members
+            ],
+            "offsets": dict(zip(languages, offsets, strict=True)),
+            "label_smoothing": label_smoothing(len(dev.truth)),
+            "dev_shares_training_voices": shares_voices,
+            "dev_lacks": sorted(set(languages) - set(dev.table["language"])),
+            "withheld_sharpening": self._fitted.withheld_sharpening,
+        }
+
+    def score(self, split: str) -> pl.DataFrame:
+        clips = self.base.tables[split].drop("predicted", f"^{LOG_PROBABILITY_PREFIX}.*$")
+        fused = self._fitted.fuser([member.scores[split] for member in self._members])
+        return storage.with_scores(clips, fused, self.data.languages)
+
+    def save(self, run_dir: Path) -> None:
+        for number, member in enumerate(self._members, start=1):
+            _copy(member, layout.member_dir(run_dir, number))
+        self._fitted.fuser.save(run_dir / layout.WEIGHTS_FILE)
+
+    def facts(self) -> dict[str, Any]:
+        own = sum(tensor.size for tensor in self._fitted.fuser.tensors.values())
+        theirs = sum(r.get("training", {}).get("trained_parameters", 0) for r in self._results)
+        training = {"dev_loss": self._fitted.dev_loss, "trained_parameters": own + theirs}
+        return {"upstream": self._upstream_facts(), "training": training, "fusion": self._facts}
+
+    def _upstream_facts(self) -> UpstreamFacts:
+        upstreams = list(map(upstream_of, self._results))
+        distinct = {upstream["fingerprint"]: upstream for upstream in upstreams}.values()
+        weighty = [upstream for upstream in distinct if upstream["parameters"]] or distinct
+        return {
+            "name": self.name,
+            "fingerprint": digest([upstream["fingerprint"] for upstream in upstreams]),
+            "licence": joined(upstream["licence"] or "not stated" for upstream in weighty),
+            "pretrained_on": sorted({name for each in distinct for name in each["pretrained_on"]}),
+            "parameters": sum(upstream["parameters"] for upstream in distinct),
+            "precision": joined(upstream["precision"] for upstream in upstreams),
+        }
+
+
+class RestoredFusion(System):
+    """One member is in memory at a time. A key that starts with `members.2.` is for that one."""
+
+    kind = "fused"
+
+    def __init__(
+        self, result: Result, overrides: Settings, restore: Callable[[Path, Settings], System]
+    ) -> None:
+        self.data = TaskData.without_clips(result["data"], None)
+        self._run_dir, self._restore, self._overrides = Path(result["run_dir"]), restore, overrides
+        members = result.get("fusion", {}).get("members", [])
+        self._names = {f"members.{n}.": each["upstream"] for n, each in enumerate(members, 1)}
+        self._shared = {k: v for k, v in overrides.items() if not k.startswith(tuple(self._names))}
+        for key in self._shared:
+            if key.startswith("members.") or (key in ("upstream", "head") and len(members) > 1):
+                names = [f"{prefix}KEY for {name}" for prefix, name in self._names.items()]
+                raise UserError.listing(f"{key}= names no member of this fusion", names, "Use one.")
+        self._fuser = Fuser.load(self._run_dir / layout.WEIGHTS_FILE)
+
+    def clip_scores(self, clips: pl.DataFrame, max_seconds: float | None = None) -> np.ndarray:
+        scores = []
+        for number, (prefix, name) in enumerate(self._names.items(), start=1):
+            keys = self._overrides.items()
+            own = {key.removeprefix(prefix): value for key, value in keys if key.startswith(prefix)}
+            try:
+                member = self._restore(layout.member_dir(self._run_dir, number), self._shared | own)
+            except UserError as error:
+                raise UserError(
+                    f"{error}\nThis came from member {number} ({name}); "
+                    f"a key for it alone is written {prefix}KEY=VALUE."
+                ) from error
+            order = np.argsort(member.data.languages)
+            scores.append(member.clip_scores(clips, max_seconds)[:, order])
+            del member
+        return self._fuser(scores)
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "; ".join(sorted(set(texts)))
+
+
+def _copy(member: Member, target: Path) -> None:
+    """Only what a run itself wrote, and without its permissions, which may be read-only."""
+    folder, splits = member.folder, member.result["metrics"]
+    checked = [folder / layout.RESULT_FILE, *(layout.scores_path(folder, s) for s in member.tables)]
+    others = [
+        folder / layout.CONFIG_FILE,
+        folder / layout.WEIGHTS_FILE,
+        folder / layout.AMENDMENTS_FILE,
+    ]
+    others += [
+        p for s in splits for p in (layout.scores_path(folder, s), *layout.summary_paths(folder, s))
+    ]
+    # A link could bring any file of this machine into a folder that is meant for sharing.
+    inside = [path for path in others if path.is_file() and path.resolve().is_relative_to(folder)]
+    if "training" in member.result and folder / layout.WEIGHTS_FILE not in inside:
+        say(
+            f"{folder} has no {layout.WEIGHTS_FILE}, or only a link to one elsewhere: "
+            "the fusion is ranked, but cannot predict."
+        )
+    for path in {*checked, *inside}:
+        copy = target / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)

@@ -1,0 +1,88 @@
+"""From a run folder back to its system."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from ... import UserError, upstreams
+from ..._utils.progress import say
+from ...leaderboard.record.identity import same_signatures
+from ...leaderboard.record.schema import Result
+from ...leaderboard.record.storage import read_result, read_scores
+from ...tasks.metrics.scores import Scores
+from ...tasks.protocol.task_data import TaskData
+from ...upstreams.upstream import runs_on
+from ..config.resolution import resolve, stored_settings
+from ..config.settings import Settings, flatten, only
+from ..config.trust import check_trusted
+from ..ranks import choose_device
+from ..runs.identity import code_fingerprint, has_plugin, system_facts
+from .base import System
+from .fusion.system import RestoredFusion
+
+# Where the run's author kept things says nothing about this machine.
+_LOCAL_KEYS = ("device", "devices", "feed", "cache.dir", "cache.max_gb")
+_RELOCATABLE_KEYS = ("upstream", "head", "data", "speech")
+_CHANGED = (
+    "The {part} is not the one that this run was trained with: its weights, code or files have "
+    "changed. Name the original with {part}=, or train again."
+)
+
+
+def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
+    """`overrides` may say where the run's files lie now, and which device and cache to use."""
+    result = read_result(run_dir)
+    if "fusion" in result:  # it is made of runs, and has no config of its own
+        return RestoredFusion(result, overrides, partial(restore, trust=trust))
+    stored = stored_settings(flatten(result["config"]), run_dir)
+    entries = [key for key in stored if key.startswith(("test_sets.", "head_options."))]
+    only(overrides, [*_LOCAL_KEYS, *_RELOCATABLE_KEYS, *entries])
+    stored = {k: v for k, v in stored.items() if k not in (*_LOCAL_KEYS, *overrides)}
+    if not trust:
+        check_trusted(stored)  # what the user names needs no asking
+    config, upstream = resolve(stored | overrides), result.get("upstream", {})
+    config.head_spec.check(config.head_options)
+
+    card = config.card
+    located = card and upstreams.locate(
+        replace(card, revision=upstream.get("revision") or card.revision)
+    )
+    # lidbench 0.1.0 took plugins' fingerprints in another way.
+    is_comparable = result["format"] > 1 or not has_plugin(config)
+    if is_comparable and located and located.fingerprint != upstream.get("fingerprint"):
+        raise UserError(_CHANGED.format(part="upstream"))
+    if is_comparable and system_facts(config)["fingerprint"] != result["system"]["fingerprint"]:
+        raise UserError(_CHANGED.format(part="head"))
+    precision = upstream.get("precision", "fp32")
+    precision = precision if runs_on(precision, choose_device(config.device)) else "fp32"
+    runner = config.head_spec.load_runner()(located, precision, config.device)
+    system = runner.build(config, TaskData.without_clips(result["data"], config.target))
+    system.load(result)
+    if not is_comparable:
+        _check_dev_scores(system, result)
+    elif has_plugin(config) or result["system"].get("code", "") not in ("", code_fingerprint()):
+        for part, now in system.signatures().items():
+            if not same_signatures({part: now}, result["system"].get("signatures", {})):
+                raise UserError(_CHANGED.format(part=part))
+    return system
+
+
+def _check_dev_scores(system: System, result: Result) -> None:
+    """A few dev clips must get the probabilities that the run has stored for them."""
+    table = read_scores(Path(result["run_dir"]), "dev")
+    table = table.gather_every(max(1, len(table) // 4))
+    stored = Scores(table, system.data.languages).log_probabilities
+    if stored is None or not all(Path(path).is_file() for path in table["path"]):
+        say("This run's plugin cannot be checked here. Make sure that it is unchanged.")
+        return
+    span = pl.col("audio_key").str.split(":")
+    clips = table.with_columns(
+        start_sample=span.list[-2].cast(int), end_sample=span.list[-1].cast(int)
+    )
+    if np.abs(np.exp(system.clip_scores(clips)) - np.exp(stored)).max() > 0.05:
+        raise UserError(
+            _CHANGED.format(part="head" if system.config.head_spec.is_plugin else "upstream")
+        )
