@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .api.attribution import attribute
     from .api.experiments import run, sweep
     from .api.prediction import predict
-    from .execution.fusing import fuse
+    from .systems.fusion.fuse import fuse
 
 __all__ = ["align", "attribute", "fuse", "predict", "run", "sweep"]
 
@@ -21,7 +21,7 @@ _MODULES = {
     "sweep": "api.experiments",
     "predict": "api.prediction",
     "attribute": "api.attribution",
-    "fuse": "execution.fusing",
+    "fuse": "systems.fusion.fuse",
     "align": "api.alignment",
 }
 

@@ -125,7 +125,7 @@ def fuse(
     runs: Annotated[list[str], typer.Argument(metavar="RUN... [out=DIR]")], as_json: Json = False
 ) -> None:
     """Fuse the scores of several runs, or calibrate one, into a new run."""
-    from ..api import fusion as api
+    from ..systems.fusion import fuse as api
 
     folders, settings = split_keys(runs)
     report(lambda: api.fuse(*folders, **settings), as_json, _show_fusion)

@@ -10,7 +10,7 @@ from ...leaderboard.record.schema import Result
 from ...leaderboard.site.build import Site, build_site
 from ...leaderboard.site.output import ForeignFileError
 from ..features.space import unpin
-from .fusing import fuse
+from ..systems.fusion.fuse import fuse
 from .plan import Plan
 from .tracking import track
 

@@ -4,18 +4,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ... import UserError
-from ..._utils.files import digest
-from ..._utils.locks import waiting_lock
-from ..._utils.progress import say
-from ...leaderboard.ranking.board import slug
-from ...leaderboard.record.layout import RESULT_FILE
-from ...leaderboard.record.schema import Result
-from ...leaderboard.record.storage import read_result
-from ..config.settings import flatten, only
-from ..runs.results import write_result
-from ..systems.fusion.members import Member, read_members
-from ..systems.fusion.system import Fusion, joined
+from .... import UserError
+from ...._utils.files import digest
+from ...._utils.locks import waiting_lock
+from ...._utils.progress import say
+from ....leaderboard.ranking.board import slug
+from ....leaderboard.record.layout import RESULT_FILE
+from ....leaderboard.record.schema import Result
+from ....leaderboard.record.storage import read_result
+from ...config.settings import flatten, only
+from ...runs.results import write_result
+from .members import Member, read_members
+from .system import Fusion, joined
 
 
 def fuse(*runs: str | Path, **keys: Any) -> Result:
