@@ -1,16 +1,16 @@
 """The paired comparison of two runs on the clips that both were scored on."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from ... import UserError
-from ...tasks.metrics import statistics
+from ...tasks.metrics import jackknife, metric_named, statistics
 from ...tasks.metrics.scores import PAIRED_BY, Scores
 from ..record.schema import SplitFacts
-from ..record.storage import UNRANKED_SPLITS, Result, read_scores
-from .runs import read_checked_result
+from ..record.storage import UNRANKED_SPLITS, Result, read_result, read_scores
 
 
 def compare(run_a: Path, run_b: Path) -> dict[str, dict[str, Any]]:
@@ -19,7 +19,7 @@ def compare(run_a: Path, run_b: Path) -> dict[str, dict[str, Any]]:
     The metric is the first of A's, then of B's, that both hold for each clip. One run on each side
     says nothing about seeds; the leaderboard's tests include them.
     """
-    a, b = read_checked_result(run_a), read_checked_result(run_b)
+    a, b = read_result(run_a), read_result(run_b)
     metrics = a["task"]["metrics"] | b["task"]["metrics"] | a["task"]["metrics"]
     comparison = {}
     try:
@@ -73,12 +73,12 @@ def _scores(result: Result, split: str) -> Scores:
     return Scores(table.sort(*PAIRED_BY, "id"), result["data"]["languages"])
 
 
-def _paired(pair: list[Scores], metrics: dict[str, str]) -> dict[str, Any]:
+def _paired(pair: list[Scores], metrics: Mapping[str, str]) -> dict[str, Any]:
     # Only one of the two manifests may name speakers: the coarser grouping is the careful one.
     groups = min((side.groups() for side in pair), key=lambda g: (g.index.max(), not g.too_few))
     references = [side.table.get_column("reference", default=pl.Series()) for side in pair]
     for metric in metrics:
-        jackknives = [found for side in pair if (found := side.jackknife(metric, groups.index))]
+        jackknives = [found for side in pair if (found := jackknife(metric, side, groups.index))]
         if len(jackknives) == 2 and (metric != "cer" or references[0].equals(references[1])):
             break
     else:
@@ -86,10 +86,8 @@ def _paired(pair: list[Scores], metrics: dict[str, str]) -> dict[str, Any]:
             f"These runs do not both hold {' or '.join(metrics)} for each clip (for CER, against "
             "the same references), so they cannot be paired. Compare runs of the same task."
         )
-    estimates = [
-        statistics.estimate(metric, [value], [left_out], len(groups.index))
-        for value, left_out in jackknives
-    ]
+    is_proportion = metric_named(metric).is_proportion
+    estimates = [statistics.estimate([own], len(groups.index), is_proportion) for own in jackknives]
     tests = statistics.differences(estimates)
     difference, margin = float(tests.difference[0, 1]), float(tests.margin[0, 1])
     return {

@@ -35,10 +35,10 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     # What these two settings read of train is covered only by the fingerprint of all the data.
     reads_more = "window.vocals" in settings or settings.get("train.sampler") == "upsample"
     fitted_on = old["data"]["fingerprint"] if reads_more else training_data_key(old["data"])
+    if kind == "fused":  # its settings and upstream do not tell which systems it fuses
+        fitted_on = digest([member["id"] for member in old["fusion"]["members"]])
     seed = None if kind == "recogniser" else old["config"].get("seed")
-    result["system"] = system | {
-        "key": system_key(system, seed, upstream["fingerprint"], fitted_on)
-    }
+    system["key"] = system_key(system, seed, upstream["fingerprint"], fitted_on)
 
     if kind != "trained":
         del training["history"], training["best_epoch"]

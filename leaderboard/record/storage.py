@@ -1,6 +1,5 @@
 """Writing and reading a run folder's result and scores."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,6 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import atomic, read_text, write_json
-from ...tasks.metrics import classification as metrics
-from ...tasks.metrics import detection
 from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
 from . import format1
 from .layout import AMENDMENTS_FILE, RESULT_FILE, scores_path, summary_paths
@@ -55,15 +52,6 @@ def with_scores(
     scores = pl.from_numpy(log_probabilities.astype(np.float32), names, orient="row")
     first = ("id", "language", "predicted")
     return table.select(*first, pl.exclude(first)).hstack(scores)
-
-
-def summarise(scores: pl.DataFrame, languages: Sequence[str]) -> dict[str, Any]:
-    """The metrics of one split's score table."""
-    split = Scores(scores, languages)
-    found = metrics.classification(split.truth, split.predicted, languages)
-    if split.log_probabilities is None:
-        return found
-    return found | detection.detection_metrics(split.truth, split.log_probabilities)
 
 
 def write_run(run_dir: Path, result: Result, scores: dict[str, pl.DataFrame]) -> None:
@@ -145,10 +133,10 @@ def ranking_metric(result: Result) -> str:
 def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
     """A split's summary and its rows per group. The scores are read only if these are stale."""
     summary_path, groups_path = summary_paths(run_dir, split)
-    with suppress(ValueError, KeyError, *_READ_FAULTS):
-        summary = json.loads(_plain(summary_path).read_bytes())
-        if summary.pop("scores_bytes") == scores_path(run_dir, split).stat().st_size:
-            return summary, _read_table(groups_path)
+    with suppress(*_JSON_FAULTS, *_READ_FAULTS):
+        summary = msgspec.json.decode(_plain(summary_path).read_bytes())
+        if summary["scores_bytes"] == scores_path(run_dir, split).stat().st_size:
+            return msgspec.convert(summary, Summary), _read_table(groups_path)
     return _summarise_split(read_scores(run_dir, split), result)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from ...tasks.metrics import detection
-from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
+from ...tasks.metrics import detection, jackknife
+from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, PAIRED_BY, Scores
 from ...tasks.metrics.statistics import wilson
 
 _NUM_ERRORS = 10
@@ -68,7 +68,8 @@ class Summary(TypedDict):
 
 def summarise_split(scores: Scores, metrics: Iterable[str]) -> tuple[Summary, pl.DataFrame]:
     """The summary, and for each group a row of what `metrics` come to without it."""
-    scores = scores.ranked(scores.languages)
+    # In an order that is the same for every run.
+    scores = Scores(scores.table.sort(*PAIRED_BY, "id"), scores.languages).closed_set()
     table, groups = scores.table, scores.groups()
     grouping = xxhash.xxh3_64(groups.index.astype("<i8").tobytes())
     grouping.update("\n".join(table["audio_key"]).encode())
@@ -93,7 +94,7 @@ def summarise_split(scores: Scores, metrics: Iterable[str]) -> tuple[Summary, pl
             Pair(languages=[scores.languages[i], scores.languages[j]], actual=cost, minimum=least)
             for i, j, cost, least in detection.pair_costs(scores.truth, scores.log_probabilities)
         ]
-    jackknives = {metric: scores.jackknife(metric, groups.index) for metric in metrics}
+    jackknives = {metric: jackknife(metric, scores, groups.index) for metric in metrics}
     return summary, pl.DataFrame({name: found[1] for name, found in jackknives.items() if found})
 
 

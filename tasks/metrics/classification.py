@@ -1,38 +1,91 @@
-"""Closed-set classification metrics of one split."""
+"""Metrics of the confusion matrix. Averages run over the languages present in the split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .metric import Metric
+from .scores import Scores
+from .statistics import Jackknife, leave_one_out
 
-def classification(truth: np.ndarray, predicted: np.ndarray, languages: Sequence[str]) -> dict:
-    """Metrics from indices into `languages`, where a `truth` of -1 is an untrained language.
+NO_TAG = "(no tag)"
 
-    Those clips are only counted. Averages run over the languages present in the split.
-    """
-    in_set = truth >= 0
-    size = len(languages)
-    cells = truth[in_set].astype(np.int64) * size + predicted[in_set]
-    confusion = np.bincount(cells, minlength=size * size).reshape(size, size)
-    metrics: dict[str, Any] = {"n": int(in_set.sum()), "out_of_set": int((~in_set).sum())}
-    if not in_set.any():
-        return metrics | {"accuracy": None, "macro_f1": None, "uar": None}
 
-    present: list[int] = np.flatnonzero(confusion.sum(axis=1)).tolist()
-    hits, actual = confusion.diagonal()[present], confusion.sum(axis=1)[present]
-    recall = hits / actual
-    return metrics | {
-        "accuracy": float(hits.sum() / actual.sum()),
-        "macro_f1": float(np.mean(2 * hits / (actual + confusion.sum(axis=0)[present]))),
-        "uar": float(recall.mean()),
-        "recall": {languages[row]: float(r) for row, r in zip(present, recall, strict=True)},
-        # Sparse, as true -> predicted -> clips: with many languages nearly every cell is zero.
-        "confusion": {
-            languages[row]: {
-                languages[column]: int(confusion[row, column])
-                for column in np.flatnonzero(confusion[row]).tolist()
-            }
-            for row in present
-        },
+def confusion_metric(
+    name: str,
+    label: str,
+    meaning: str,
+    rate: Callable[[np.ndarray], Any],
+    jackknife: Callable[[Scores, np.ndarray], Jackknife] | None = None,
+) -> Metric:
+    """A rate that is computed from `Scores.confusion`, and is better when higher."""
+    return Metric(
+        name,
+        label,
+        "higher",
+        meaning,
+        compute=lambda scores: float(rate(scores.confusion)) if len(scores.table) else None,
+        applies=lambda scores: scores.classifies,
+        in_percent=True,
+        jackknife=jackknife,
+        is_proportion=True,
+        baseline=rate,
+    )
+
+
+def recalls(confusion: np.ndarray) -> np.ndarray:
+    clips = confusion.sum(axis=1)
+    return confusion.diagonal()[clips > 0] / clips[clips > 0]
+
+
+def details(scores: Scores) -> dict[str, Any]:
+    """The confusion is sparse, as true -> predicted -> clips: most of its cells are zero."""
+    if not scores.classifies:
+        return {}
+    names, confusion = [*scores.languages, NO_TAG], scores.confusion
+    counts = {
+        names[row]: {names[at]: int(confusion[row, at]) for at in np.flatnonzero(confusion[row])}
+        for row in np.flatnonzero(confusion.sum(axis=1))
     }
+    recall = dict(zip(counts, recalls(confusion).tolist(), strict=True))
+    found = {"out_of_set": len(scores.out_of_set)}
+    return found | {"recall": recall, "confusion": counts} if counts else found
+
+
+def _macro_f1(confusion: np.ndarray) -> float:
+    present = np.flatnonzero(confusion.sum(axis=1))
+    true_and_predicted = confusion.sum(axis=1)[present] + confusion.sum(axis=0)[present]
+    return np.mean(2 * confusion.diagonal()[present] / true_and_predicted)
+
+
+def _macro_f1_jackknife(scores: Scores, group: np.ndarray) -> Jackknife:
+    # F1 = 2 hits / (true + predicted), so a clip counts towards two languages.
+    made = scores.predicted >= 0
+    ones, none = np.ones(len(group)), np.zeros(made.sum())
+    return leave_one_out(
+        np.r_[group, group[made]],
+        np.r_[scores.truth, scores.predicted[made]],
+        np.r_[2 * scores.correct, none],
+        np.r_[ones, none + 1],
+        members=np.r_[ones, none],
+    )
+
+
+ACCURACY = confusion_metric(
+    "accuracy",
+    "Accuracy",
+    "Share of clips given the right language",
+    lambda confusion: confusion.trace() / confusion.sum(),
+    lambda scores, group: leave_one_out(group, 0 * group, scores.correct),
+)
+MACRO_F1 = confusion_metric(
+    "macro_f1", "Macro F1", "F1, averaged over languages", _macro_f1, _macro_f1_jackknife
+)
+UAR = confusion_metric(
+    "uar",
+    "UAR",
+    "Recall, averaged over languages",
+    lambda confusion: recalls(confusion).mean(),
+    lambda scores, group: leave_one_out(group, scores.truth, scores.correct),
+)

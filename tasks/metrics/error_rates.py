@@ -2,18 +2,16 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from statistics import fmean, stdev
 from typing import Any
 
-import numpy as np
-import polars as pl
 from rapidfuzz.distance import Levenshtein
 
 from ..protocol.transcripts import Target, tag
-from .classification import classification
+from .metric import Direction, Metric, column_mean
+from .scores import Scores
 
-NO_TAG = "(no tag)"
 _UNSPACED = frozenset({"cmn", "jpn", "tha", "yue"})
 _NUM_WORST = 15
 
@@ -24,49 +22,77 @@ def errors(target: Target, reference: str, hypothesis: str) -> tuple[int, int]:
     return Levenshtein.distance(wanted, target.units(hypothesis)), len(wanted)
 
 
-def ctc_metrics(table: pl.DataFrame, target: Target, languages: Sequence[str]) -> dict[str, Any]:
-    """Of one split's score table. With tags, clips in untrained languages are only counted."""
-    metrics: dict[str, Any] = {"n": len(table), "out_of_set": 0}
-    if target.has_tag:
-        index = {name: position for position, name in enumerate(languages)}
-        truth, predicted = (
-            np.array([index.get(name, otherwise) for name in table[column]])
-            for column, otherwise in (("language", -1), ("predicted", len(languages)))
-        )
-        metrics = classification(truth, predicted, [*languages, NO_TAG])
-        table = table.filter(truth >= 0)
-    metrics["too_long"] = int(table["too_long"].sum())
-    if target.has_text:
-        edits, length = (table["cer"] * table["cer_weight"]).sum(), table["cer_weight"].sum()
-        metrics["cer"] = float(edits) / float(length) if length else None
-        metrics |= {} if target.in_phones else by_language(table, target.has_tag)
-    return metrics
+def details(scores: Scores) -> dict[str, Any]:
+    if not scores.has("too_long"):
+        return {}
+    found = {"out_of_set": len(scores.out_of_set), "too_long": int(scores.table["too_long"].sum())}
+    return found | ({"by_language": each} if (each := scores.shared(_by_language)) else {})
 
 
-def by_language(table: pl.DataFrame, has_tag: bool) -> dict[str, Any]:
-    """Version 2's scores: means over each language's utterances, then over languages."""
+def _by_language(scores: Scores) -> dict[str, dict[str, float]]:
+    """Version 2's means over each language's utterances. It has none for phones."""
+    if not scores.has("too_long", "cer_weight") or _counts_phones(scores):
+        return {}
     rates, hits = defaultdict(list), defaultdict(list)
-    columns = table.select("language", "text", "hypothesis", "output")
+    columns = scores.table.select("language", "text", "hypothesis", "output")
     for language, text, hypothesis, output in columns.iter_rows():
         if reference := _plain(text, language):
             edits = Levenshtein.distance(reference, _plain(hypothesis, language))
             rates[language].append(edits / len(reference))
             hits[language].append(output.startswith(tag(language)))
-    if not rates:
-        return {}
-    each = {name: {"cer": fmean(rates[name])} for name in sorted(rates)}
-    worst_first = sorted((own["cer"] for own in each.values()), reverse=True)
-    scores = {
-        "language_cer": fmean(worst_first),
-        "worst_15_cer": fmean(worst_first[:_NUM_WORST]) if len(each) >= _NUM_WORST else None,
-        "cer_deviation": stdev(worst_first) if len(each) > 1 else None,
-    }
-    if has_tag:
-        each = {name: own | {"accuracy": fmean(hits[name])} for name, own in each.items()}
-        scores["language_accuracy"] = fmean(own["accuracy"] for own in each.values())
-    return scores | {"by_language": each}
+    means = {"cer": rates, "accuracy": hits} if scores.classifies else {"cer": rates}
+    return {name: {key: fmean(own[name]) for key, own in means.items()} for name in sorted(rates)}
+
+
+def _counts_phones(scores: Scores) -> bool:
+    """A reference in phones is weighted by fewer units than it has characters."""
+    rows = scores.table.select("reference", "cer_weight").iter_rows()
+    return any(weight < len(" ".join(reference.split())) for reference, weight in rows)
 
 
 def _plain(text: str, language: str) -> str:
     text = "".join(text.split()) if language in _UNSPACED else text
     return "".join(c for c in text if not unicodedata.category(c).startswith("P")).upper().strip()
+
+
+def _over_languages(
+    name: str,
+    label: str,
+    meaning: str,
+    summarise: Callable[[list[float]], float | None],
+    key: str = "cer",
+    better: Direction = "lower",
+) -> Metric:
+    """`summarise` is given each language's `key`, the highest first."""
+
+    def values(scores: Scores) -> list[float]:
+        each = scores.shared(_by_language).values()
+        return sorted((own[key] for own in each if key in own), reverse=True)
+
+    return Metric(
+        name,
+        label,
+        better,
+        meaning,
+        lambda s: summarise(values(s)),
+        lambda s: bool(values(s)),
+        True,
+    )
+
+
+CER = column_mean("cer", "CER", "lower", "Character error rate", in_percent=True)
+VERSION_2 = [
+    _over_languages("language_cer", "CER by language", "ML-SUPERB 2: mean over languages", fmean),
+    _over_languages(
+        "worst_15_cer", "Worst-15 CER", "The same over the 15 worst languages",
+        lambda rates: fmean(rates[:_NUM_WORST]) if len(rates) >= _NUM_WORST else None,
+    ),
+    _over_languages(
+        "cer_deviation", "CER deviation", "Its standard deviation over languages",
+        lambda rates: stdev(rates) if len(rates) > 1 else None,
+    ),
+    _over_languages(
+        "language_accuracy", "Accuracy by language", "ML-SUPERB 2: mean over languages",
+        fmean, key="accuracy", better="higher",
+    ),
+]  # fmt: skip

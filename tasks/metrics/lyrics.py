@@ -1,13 +1,47 @@
-"""One song's scores. A split's are their means, weighted by `<metric>_weight` where it exists."""
+"""The metrics of aligning and transcribing lyrics: one song's scores, and their means."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jiwer
 import numpy as np
 
 from ..lyrics.text import plain, split_words
+from .error_rates import CER
+from .metric import Metric, column_mean
+from .scores import Scores
 
 TOLERANCE_SECONDS = 0.3
+
+_OF_ONSETS = "Of word onsets, averaged over songs"
+SONG_MEANS = [
+    column_mean("mean_error", "Mean error (s)", "lower", _OF_ONSETS),
+    column_mean("median_error", "Median error (s)", "lower", _OF_ONSETS),
+    column_mean("within_300ms", "Within 0.3 s", "higher", _OF_ONSETS, in_percent=True),
+    column_mean("wer", "WER", "lower", "Word error rate", in_percent=True),
+    CER,
+]
+PEAK_MEMORY = Metric(
+    "peak_memory_gb",
+    "Peak memory (GB)",
+    "lower",
+    "Resident, with the loaded models",
+    compute=lambda scores: max(scores.table["resident_gb"]),
+    applies=lambda scores: scores.has("resident_gb"),
+)
+
+
+def details(scores: Scores) -> dict[str, Any]:
+    def means(language: str) -> dict[str, Any]:
+        songs = Scores(scores.table.filter(language=language), scores.languages)
+        found = {
+            metric.name: metric.compute(songs) for metric in SONG_MEANS if metric.applies(songs)
+        }
+        return {"n": len(songs.table)} | found
+
+    if not PEAK_MEMORY.applies(scores):
+        return {}
+    return {"by_language": {name: means(name) for name in sorted(set(scores.table["language"]))}}
 
 
 def onset_scores(reference: Sequence[float], estimate: Sequence[float]) -> dict[str, float]:

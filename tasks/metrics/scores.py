@@ -1,14 +1,12 @@
-"""A score table as arrays, and what each speaker or recording adds to its metrics."""
+"""A score table as arrays, each computed once for all the metrics that need it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
-
-from . import detection
-from .statistics import leave_one_out
 
 LOG_PROBABILITY_PREFIX = "logp_"
 MIN_GROUPS = 10
@@ -35,6 +33,13 @@ class Groups:
 class Scores:
     table: pl.DataFrame
     languages: Sequence[str]
+    out_of_set: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """The clips that `closed_set` took out of the table."""
+
+    def has(self, *columns: str) -> bool:
+        """A manifest's own columns are text, so they are never taken for these numbers."""
+        schema = self.table.schema
+        return bool(columns) and all(schema.get(name, pl.String) != pl.String for name in columns)
 
     @property
     def classifies(self) -> bool:
@@ -50,19 +55,47 @@ class Scores:
         return self._indices("predicted")
 
     @cached_property
-    def log_probabilities(self) -> np.ndarray | None:
+    def logp(self) -> np.ndarray:
+        """`(clips, languages)`, of a table that has the `logp_` columns."""
         names = [LOG_PROBABILITY_PREFIX + language for language in self.languages]
-        if not set(names) <= set(self.table.columns):
-            return None
         values = self.table.select(names).to_numpy(order="c").astype(np.float64)
         return np.maximum(values, LOWEST_LOG_PROBABILITY)
 
-    def ranked(self, trained: Sequence[str]) -> "Scores":
-        """The clips that closed-set metrics cover, in an order that is the same for every run."""
-        table = self.table
-        if self.classifies:
-            table = table.filter(pl.col("language").is_in(list(trained)))
-        return Scores(table.sort(*PAIRED_BY, "id"), self.languages)
+    @cached_property
+    def log_probabilities(self) -> np.ndarray | None:
+        """`logp`, or None if the table lacks it."""
+        return (
+            self.logp if self.has(*(LOG_PROBABILITY_PREFIX + x for x in self.languages)) else None
+        )
+
+    @cached_property
+    def correct(self) -> np.ndarray:
+        return self.truth == self.predicted
+
+    @cached_property
+    def confusion(self) -> np.ndarray:
+        """Clips by true and predicted language. A last column counts those given no language."""
+        counts = np.zeros((len(self.languages), len(self.languages) + 1), int)
+        np.add.at(counts, (self.truth, self.predicted), 1)
+        return counts
+
+    @cached_property
+    def trials(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each clip's log-likelihood ratio for each present language, and which are targets."""
+        present = np.unique(self.truth)
+        return log_likelihood_ratios(self.logp)[:, present], self.truth[:, None] == present
+
+    @cached_property
+    def shared(self) -> Callable[[Callable[["Scores"], Any]], Any]:
+        """`scores.shared(work)` is `work(scores)`, computed once for all metrics that ask."""
+        return cache(lambda work: work(self))
+
+    def closed_set(self) -> "Scores":
+        """Without the clips in untrained languages, if a language is predicted at all."""
+        if not self.classifies:
+            return self
+        in_set = self.truth >= 0
+        return Scores(self.table.filter(in_set), self.languages, self.table.filter(~in_set))
 
     def groups(self) -> Groups:
         named = self.table["speaker"].is_not_null().any()
@@ -78,45 +111,24 @@ class Scores:
             )
         return Groups(index, unit, None)
 
-    def jackknife(self, metric: str, group: np.ndarray) -> tuple[float, np.ndarray] | None:
-        """A metric, and its value without each group; None if it is no mean over clips.
-
-        A task's own metric is the mean of its column, weighted by `<metric>_weight` if present.
-        """
-        ones, pooled = np.ones(len(group)), np.zeros(len(group), int)
-        if self.classifies:
-            hit = self.truth == self.predicted
-            if metric in ("accuracy", "uar"):
-                return leave_one_out(group, self.truth if metric == "uar" else pooled, hit, ones)
-            if metric == "macro_f1":
-                # F1 = 2 hits / (true + predicted), so a clip counts towards two languages.
-                made = self.predicted >= 0
-                none = np.zeros(made.sum())
-                return leave_one_out(
-                    np.r_[group, group[made]],
-                    np.r_[self.truth, self.predicted[made]],
-                    np.r_[2 * hit, none],
-                    np.r_[ones, none + 1],
-                    members=np.r_[ones, none],
-                )
-            if (costs := self._detection_costs(metric)) is not None:
-                return leave_one_out(group, self.truth, costs, ones)
-        if metric in self.table.columns and self.table[metric].dtype.is_numeric():
-            weights = self.table.get_column(f"{metric}_weight", default=pl.Series(ones)).to_numpy()
-            return leave_one_out(group, pooled, self.table[metric].to_numpy() * weights, weights)
-        return None
-
-    def _detection_costs(self, metric: str) -> np.ndarray | None:
-        of_trials = {"cavg": detection.clip_cavg, "cprimary": detection.clip_cprimary}
-        if metric not in (*of_trials, "multiclass_cllr") or self.log_probabilities is None:
-            return None
-        if metric == "multiclass_cllr":
-            return detection.clip_bits(self.truth, self.log_probabilities)
-        if len(np.unique(self.truth)) < 2:
-            return None
-        return of_trials[metric](*detection.trials(self.truth, self.log_probabilities))
-
     def _indices(self, column: str) -> np.ndarray:
         index = {language: position for position, language in enumerate(self.languages)}
         indices = self.table[column].replace_strict(index, default=-1, return_dtype=pl.Int64)
         return indices.fill_null(-1).to_numpy()
+
+
+def log_likelihood_ratios(scores: np.ndarray) -> np.ndarray:
+    """Each language against the mean likelihood of all the others."""
+    rows, top = np.arange(len(scores)), scores.argmax(axis=1)
+    rest = scores.copy()
+    rest[rows, top] = -np.inf
+    # The top language is set aside: subtracted from the total, it would leave rounding noise.
+    second = rest.max(axis=1)
+    log_rest = second + np.log(np.exp(rest - second[:, None]).sum(axis=1))
+    relative = scores - scores[rows, top][:, None]
+    likelihoods = np.exp(relative)
+    others = likelihoods.sum(axis=1, keepdims=True) - likelihoods
+    others[rows, top] = 1
+    ratios = relative - np.log(others)
+    ratios[rows, top] = scores[rows, top] - log_rest
+    return ratios + np.log(scores.shape[1] - 1)

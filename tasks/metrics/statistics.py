@@ -11,7 +11,9 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 ALPHA = 0.05
-PROPORTIONS = frozenset({"accuracy", "macro_f1", "uar"})
+
+Jackknife = tuple[float, np.ndarray]
+"""A metric's value, and its value without each group."""
 
 # Variances below this are what rounding leaves of zero.
 _NO_VARIANCE = 1e-16
@@ -44,13 +46,14 @@ def leave_one_out(
     group: np.ndarray,
     stratum: np.ndarray,
     numerators: np.ndarray,
-    denominators: np.ndarray,
+    denominators: np.ndarray | None = None,
     members: np.ndarray | None = None,
-) -> tuple[float, np.ndarray]:
+) -> Jackknife:
     """The mean over strata of summed numerators over summed denominators; and without each group.
 
-    A stratum counts while it has `members` (by default, denominators) left.
+    Denominators default to 1. A stratum counts while it has `members` (by default, denominators) left.
     """
+    denominators = np.ones(len(group)) if denominators is None else denominators
     num_strata = stratum.max() + 1
     cells, cell_of_item = np.unique(group * num_strata + stratum, return_inverse=True)
     cell_group, cell_stratum = np.divmod(cells, num_strata)
@@ -69,11 +72,9 @@ def leave_one_out(
     return float(totals[0] / totals[1]), ratios / np.maximum(counts, 1)
 
 
-def estimate(
-    metric: str, values: Sequence[float], left_out: Sequence[np.ndarray], clips: int
-) -> Estimate:
-    """Combine the seeds of one system, given each seed's value and its jackknife."""
-    jackknives = np.array(left_out)
+def estimate(by_seed: Sequence[Jackknife], clips: int, is_proportion: bool) -> Estimate:
+    """Combine the seeds of one system."""
+    values, jackknives = map(np.array, zip(*by_seed, strict=True))
     seeds, groups = jackknives.shape
     influences = (jackknives - jackknives.mean(axis=1, keepdims=True)) * np.sqrt(1 - 1 / groups)
     influence, seed_variance = influences.mean(axis=0), 0.0
@@ -81,8 +82,7 @@ def estimate(
         # Seeds also differ by luck on single clips, and the jackknife has counted that already.
         counted = influences.var(axis=0, ddof=1).sum()
         seed_variance = max(0.0, float(np.var(values, ddof=1) - counted) / seeds)
-    mean = float(np.mean(values))
-    return Estimate(mean, influence, seed_variance, seeds, clips, metric in PROPORTIONS)
+    return Estimate(float(values.mean()), influence, seed_variance, seeds, clips, is_proportion)
 
 
 def interval(of: Estimate) -> tuple[float, float]:
