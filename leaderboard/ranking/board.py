@@ -4,21 +4,25 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from ... import UserError
 from ..._utils.files import digest
-from ...tasks.metrics import statistics
+from ...tasks.metrics import metric_named, statistics
+from ...tasks.metrics.baselines import BASELINES, train_counts
 from ..record.layout import RESULT_FILE
-from ..record.schema import SplitFacts
-from ..record.storage import Result, ranking_metric
+from ..record.schema import Result, SplitFacts
+from ..record.storage import ranking_metric
 from ..record.summary import Summary
 from .naming import Name, row_names
-from .privacy import corpus_name, without_folders
-from .rows import Row, grouped, to_rows
-from .runs import load_runs
+from .paths import corpus_name
+from .rows import Row, benchmark_key, grouped, task_variant, to_rows, upstream_name
+from .runs import Run, Split, SplitKey, load_runs
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,46 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A row's place in one ranking."""
+class Scored:
+    """A row on one test split."""
 
     row: Row
+    key: SplitKey
+
+    @property
+    def runs(self) -> list[Run]:
+        """One for each seed that has this split."""
+        return self.row.scored[self.key]
+
+    @property
+    def result(self) -> Result:
+        return self.runs[0].result
+
+    @property
+    def splits(self) -> list[Split]:
+        return [run.splits[self.key] for run in self.runs]
+
+    @property
+    def seconds(self) -> float:
+        return fmean(run.result["cost"]["seconds"] for run in self.runs)
+
+    @property
+    def parameters(self) -> int:
+        return self.result.get("upstream", {}).get("parameters", 0)
+
+    @property
+    def licence(self) -> str | None:
+        return self.result.get("upstream", {}).get("licence")
+
+    def mean(self, metric: str) -> float | None:
+        values = [split.metrics[metric] for split in self.splits if metric in split.metrics]
+        return fmean(values) if len(values) == len(self.runs) else None
+
+
+@dataclass(frozen=True)
+class Entry(Scored):
+    """A row's place in one ranking."""
+
     label: Name
     """With the settings that differ within the ranking."""
     value: float
@@ -44,11 +84,26 @@ class Entry:
     rank: int
     rank_range: tuple[int, int]
     gap: Gap | None
-    pretrained_on_test: list[str]
 
     @property
     def name(self) -> str:
         return str(self.label)
+
+    @cached_property
+    def pretrained_on_test(self) -> list[str]:
+        """The upstream's pretraining corpora that this split's clips come from."""
+
+        def spelling(corpus: str) -> str:
+            return re.sub(r"[\W_]", "", corpus.casefold())
+
+        data = self.result["data"]
+        names = data["name"].split("+")
+        if len(names) == 2 and len({facts["domain"] for facts in data["splits"].values()}) > 1:
+            singing, speech = names
+            names = [speech if data["splits"][self.key.name]["domain"] == "speech" else singing]
+        tested_on = set(map(spelling, [*names, *self.splits[0].summary["sources"]]))
+        pretrained_on = self.result.get("upstream", {}).get("pretrained_on", [])
+        return [name for name in pretrained_on if spelling(name) in tested_on]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,38 +115,48 @@ class Ranking:
     facts: SplitFacts
     summary: Summary
     entries: list[Entry]
-    """From best to worst."""
+    """From best to worst. There are none where only baselines were run."""
+    baselines: dict[str, float]
+    """The metric's value for systems that ignore the audio, by name."""
+    out_of_set: float | None
+    """The number of clips in untrained languages."""
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class Benchmark:
     """The rows of one task, decision rule and training set, ranked on each test split."""
 
     id: str
     title: str
+    result: Result
+    """A run whose task and training data are those of all."""
     rows: list[Row]
     rankings: list[Ranking]
-
-    @property
-    def result(self) -> Result:
-        """A run whose task and training data are those of all."""
-        return self.rows[0].result
 
     @property
     def notes(self) -> list[str]:
         """Those that hold for every row, unlike one on a row's augmentation."""
         own = [row.result["data"]["notes"] for row in self.rows]
-        return [note for note in own[0] if all(note in notes for notes in own)]
+        return [
+            note for note in self.result["data"]["notes"] if all(note in notes for notes in own)
+        ]
 
-    @property
-    def departs(self) -> bool:
-        """From the task's official recipe."""
-        return bool(self.result["task"].get("departures"))
+    @cached_property
+    def common(self) -> list[Ranking]:
+        """Without the splits that were added to only a few of the rows, or of their front-ends."""
+        sizes = np.array(
+            [(len(r.entries), len({e.row.front_end for e in r.entries})) for r in self.rankings]
+        )
+        is_common = (2 * sizes > sizes.max(axis=0)).all(axis=1)
+        return list(compress(self.rankings, is_common)) or self.rankings
 
     @property
     def new_voices_first(self) -> list[Ranking]:
         """On voices heard in training a system can score without knowing the language."""
-        return sorted(self.rankings, key=lambda r: r.facts["speakers_seen_in_train"] > 0)
+        return sorted(
+            self.rankings,
+            key=lambda r: (r not in self.common, r.facts["speakers_seen_in_train"] > 0),
+        )
 
     @property
     def train_minutes(self) -> float:
@@ -100,23 +165,25 @@ class Contest:
 
 @dataclass(frozen=True)
 class Board:
-    families: list[list[Contest]]
-    """Contests that differ only in their training set; first, the one with most unfused rows."""
+    families: list[list[Benchmark]]
+    """Benchmarks that differ only in their training set; first, the one with most unfused rows."""
     skipped: dict[Path, str]
     """A message for each damaged run folder or attribution file."""
 
     @property
-    def contests(self) -> list[Contest]:
-        return [contest for family in self.families for contest in family]
+    def benchmarks(self) -> list[Benchmark]:
+        return [benchmark for family in self.families for benchmark in family]
 
 
 def load_board(folders: Sequence[Path]) -> Board:
     runs, skipped = load_runs(folders)
-    by_key = grouped(to_rows(runs), lambda row: _contest_key(row.result))
+    by_key = grouped(to_rows(runs), lambda row: benchmark_key(row.result))
     titles = _titles({key: rows[0].result for key, rows in by_key.items()})
-    contests = [_contest(key, titles[key], rows) for key, rows in by_key.items()]
-    contests.sort(key=lambda c: (-sum(not row.is_fused for row in c.rows), -c.train_minutes, c.id))
-    if not contests:
+    benchmarks = [_benchmark(key, titles[key], rows) for key, rows in by_key.items()]
+    benchmarks.sort(
+        key=lambda c: (-sum(not row.is_fused for row in c.rows), -c.train_minutes, c.id)
+    )
+    if not benchmarks:
         where = ", ".join(map(str, folders))
         if skipped:
             fault = f"No run under {where} can be ranked"
@@ -125,7 +192,7 @@ def load_board(folders: Sequence[Path]) -> Board:
             f"There is no {RESULT_FILE} under {where}. "
             "Finish a run first, or give the folder that holds your runs."
         )
-    families = grouped(contests, _family_key).values()
+    families = grouped(benchmarks, _family_key).values()
     return Board(sorted(families, key=lambda family: family[0].title), skipped)
 
 
@@ -134,30 +201,18 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "x"
 
 
-def _contest_key(result: Result) -> str:
-    task, train = result["task"], result["data"]["splits"]["train"]
-    ranked_by = next(iter(task["metrics"].items()))
-    return digest([task["name"], task["decision"], ranked_by, train["fingerprint"], *_kind(result)])
-
-
-def _kind(result: Result) -> list[str]:
-    """What else keeps runs of one task apart."""
-    mono, departs = result["config"].get("mono"), result["task"].get("departures")
-    return [*([str(mono)] if mono else []), *(["modified recipe"] if departs else [])]
-
-
-def _family_key(contest: Contest) -> tuple[str, ...]:
-    task, first = contest.result["task"], contest.rankings[0]
-    kind = _kind(contest.result)
+def _family_key(benchmark: Benchmark) -> tuple[str, ...]:
+    task, first = benchmark.result["task"], benchmark.common[0]
+    kind = task_variant(benchmark.result)
     return task["name"], task["decision"], first.metric, first.facts["fingerprint"], *kind
 
 
 def _titles(results: dict[str, Result]) -> dict[str, str]:
-    """Task and corpus, and as much else as tells the contests apart."""
+    """Task and corpus, and as much else as tells the benchmarks apart."""
 
     def plain(key: str) -> str:
         task, corpus = results[key]["task"]["name"], corpus_name(results[key])
-        return without_folders(", ".join([f"{task} on {corpus}", *_kind(results[key])]))
+        return ", ".join([f"{task} on {corpus}", *task_variant(results[key])])
 
     titles = {}
     for title, keys in grouped(results, plain).items():
@@ -179,34 +234,62 @@ def _train_size(result: Result) -> str:
     return f"{minutes:.3g} min" if minutes < 120 else f"{round(minutes / 60, 1):,g} h"
 
 
-def _contest(key: str, title: str, rows: list[Row]) -> Contest:
-    def comparable(member: tuple[str, Row]) -> tuple[str, str, str]:
-        split, row = member
-        grouping = row.runs[0].splits[split].summary["grouping"]
-        return split, row.result["data"]["splits"][split]["fingerprint"], grouping
-
-    metric = ranking_metric(rows[0].result)
-    members = [(split, row) for row in rows for split in row.runs[0].splits]
-    members = [(split, row) for split, row in members if row.mean(split, metric) is not None]
+def _benchmark(key: str, title: str, rows: list[Row]) -> Benchmark:
+    ranked = [row for row in rows if not _is_baseline(row)]
+    result = (ranked or rows)[0].result
+    scored = [Scored(row, split) for row in rows for split in row.scored]
+    scored = [each for each in scored if each.mean(ranking_metric(result)) is not None]
     rankings = [
-        _ranking(f"{slug(same[0])}-{digest([key, same])[:8]}", same[0], [row for _, row in group])
-        for same, group in grouped(members, comparable).items()
+        _ranking(f"{slug(split.name)}-{digest([key, split])[:8]}", alike)
+        for split, alike in grouped(scored, lambda each: each.key).items()
     ]
     rankings.sort(key=lambda r: (r.split != "test", r.split, -len(r.entries), r.id))
-    return Contest(f"{slug(rows[0].result['task']['name'])}-{key[:8]}", title, rows, rankings)
+    return Benchmark(f"{slug(result['task']['name'])}-{key[:8]}", title, result, ranked, rankings)
 
 
-def _ranking(ranking_id: str, split: str, rows: list[Row]) -> Ranking:
-    metric, direction = next(iter(rows[0].result["task"]["metrics"].items()))
-    sign = -1 if direction == "higher" else 1
-    values = {row: row.mean(split, metric) or 0.0 for row in rows}
-    rows = sorted(rows, key=lambda row: (sign * values[row], row.upstream, row.id))
-    keys = np.round([sign * values[row] for row in rows], 12)
+def _is_baseline(row: Row) -> bool:
+    return row.result["system"]["kind"] == "baseline"
+
+
+def _ranking(ranking_id: str, scored: list[Scored]) -> Ranking:
+    name, split = scored[0].key.name, scored[0].splits[0]
+    metric, direction = next(iter(scored[0].result["task"]["metrics"].items()))
+    facts = max(
+        (each.result["data"]["splits"][name] for each in scored),
+        key=lambda facts: facts["speakers_seen_in_train"],
+    )
+    is_higher, ranked = direction == "higher", [s for s in scored if not _is_baseline(s.row)]
+    entries = _entries(ranked, metric, -1 if is_higher else 1) if ranked else []
+    lines, out_of_set = _baselines(scored, metric), split.metrics.get("out_of_set")
+    return Ranking(
+        ranking_id, name, metric, is_higher, facts, split.summary, entries, lines, out_of_set
+    )
+
+
+def _baselines(scored: list[Scored], metric: str) -> dict[str, float]:
+    """Those of baseline runs, and the built-in ones from their expected confusion matrices."""
+    runs = [each for each in scored if _is_baseline(each.row)]
+    names = row_names({each.row.id: each.runs[0] for each in runs})
+    lines = {str(name): each.mean(metric) or 0.0 for name, each in zip(names, runs, strict=True)}
+    data, clips = scored[0].result["data"], scored[0].splits[0].clips_by_language
+    counts, tested = train_counts(data), [clips.get(name, 0) for name in data["languages"]]
+    if (value := metric_named(metric).baseline) and counts.any() and any(tested):
+        lines |= {name: float(value(np.outer(tested, p(counts)))) for name, p in BASELINES.items()}
+    return dict(sorted(lines.items()))
+
+
+def _entries(scored: list[Scored], metric: str, sign: int) -> list[Entry]:
+    """Sorted by `sign` times the metric."""
+    scored = sorted(
+        scored, key=lambda s: (sign * (s.mean(metric) or 0.0), upstream_name(s.result), s.row.id)
+    )
+    values, size = [each.mean(metric) or 0.0 for each in scored], len(scored)
+    keys = np.round(sign * np.array(values), 12)
     ranks = (keys.searchsorted(keys) + 1).tolist()
 
-    estimates = [found for row in rows if (found := _estimate(row, split, metric))]
-    intervals, gaps, ranges = [None] * len(rows), [None] * len(rows), [(1, len(rows))] * len(rows)
-    if len(estimates) == len(rows):
+    estimates = [found for each in scored if (found := _estimate(each.splits, metric))]
+    intervals, gaps, ranges = [None] * size, [None] * size, [(1, size)] * size
+    if len(estimates) == size:
         tests = statistics.differences(estimates)
         p = statistics.holm(tests.p)
         # No metric is negative, though Student's interval on a few songs can be.
@@ -214,40 +297,14 @@ def _ranking(ranking_id: str, split: str, rows: list[Row]) -> Ranking:
         ranges = statistics.rank_ranges(p)
         behind = np.array([np.abs(tests.difference[0]), tests.margin[0], p[0]]).T.tolist()
         gaps = [None, *(Gap(*numbers) for numbers in behind[1:])]
-    columns = zip(rows, row_names(rows), intervals, ranks, ranges, gaps, strict=True)
-    entries = [
-        Entry(row, shown, values[row], interval, rank, span, gap, _pretrained_on(row, split))
-        for row, shown, interval, rank, span, gap in columns
-    ]
-    facts = max(
-        (row.result["data"]["splits"][split] for row in rows),
-        key=lambda facts: facts["speakers_seen_in_train"],
-    )
-    summary = rows[0].runs[0].splits[split].summary
-    return Ranking(ranking_id, split, metric, direction == "higher", facts, summary, entries)
+    names = row_names({each.row.id: each.runs[0] for each in scored})
+    columns = zip(scored, names, values, intervals, ranks, ranges, gaps, strict=True)
+    return [Entry(each.row, each.key, *place) for each, *place in columns]
 
 
-def _estimate(row: Row, split: str, metric: str) -> statistics.Estimate | None:
-    splits = [run.splits[split] for run in row.runs]
-    left_out = [each.left_out for each in splits if each.left_out is not None]
-    if len(left_out) < len(splits) or (
-        len(left_out[0]) < 2 and metric not in statistics.PROPORTIONS
-    ):
+def _estimate(splits: list[Split], metric: str) -> statistics.Estimate | None:
+    by_seed = [(s.metrics[metric], s.left_out) for s in splits if s.left_out is not None]
+    summary, is_proportion = splits[0].summary, metric_named(metric).is_proportion
+    if len(by_seed) < len(splits) or (summary["groups"] < 2 and not is_proportion):
         return None
-    values = [each.metrics[metric] for each in splits]
-    return statistics.estimate(metric, values, left_out, splits[0].summary["clips"])
-
-
-def _pretrained_on(row: Row, split: str) -> list[str]:
-    """The upstream's pretraining corpora that this split's clips come from."""
-
-    def spelling(corpus: str) -> str:
-        return re.sub(r"[\W_]", "", corpus.casefold())
-
-    data = row.result["data"]
-    names = data["name"].split("+")
-    if len(names) == 2 and len({facts["domain"] for facts in data["splits"].values()}) > 1:
-        singing, speech = names
-        names = [speech if data["splits"][split]["domain"] == "speech" else singing]
-    tested_on = set(map(spelling, [*names, *row.runs[0].splits[split].summary["sources"]]))
-    return [name for name in row.result["upstream"]["pretrained_on"] if spelling(name) in tested_on]
+    return statistics.estimate(by_seed, summary["clips"], is_proportion)

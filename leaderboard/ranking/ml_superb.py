@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...tasks.protocol.transcripts import MONO_RUNS
 from .board import Board
 from .overall import Column, front_ends, superb_scores
-from .privacy import corpus_name
+from .paths import corpus_name
 from .rows import grouped
 
 BASELINE, _PUBLISHED_BASELINE = "fbank-mlsuperb", "FBANK"
@@ -63,16 +63,16 @@ class Suite:
 
 def suites(board: Board, published: list[dict[str, Any]]) -> list[Suite]:
     found: dict[tuple[str, str, bool], dict[str, _Found]] = defaultdict(lambda: defaultdict(dict))
-    for contest, *_ in board.families:
-        result = contest.result
+    for benchmark, *_ in board.families:
+        result = benchmark.result
         named = _TASK.fullmatch(result["task"]["name"])
         if not named or result["task"]["decision"] != "ctc":
             continue
-        own = found[named[2], corpus_name(result), not contest.departs]
+        own = found[named[2], corpus_name(result), not result["task"].get("departures")]
         for figure in (figure for figure in FIGURES if figure.task == named[1]):
-            ranking = next((r for r in contest.rankings if r.split == figure.split), None)
+            ranking = next((r for r in benchmark.rankings if r.split == figure.split), None)
             for system, entry in front_ends(ranking.entries if ranking else []).items():
-                if (value := entry.row.mean(figure.split, figure.metric)) is not None:
+                if (value := entry.mean(figure.metric)) is not None:
                     own[system].setdefault((figure.label, result["config"].get("mono")), value)
     return [
         _suite(*key, {name: _figures(own) for name, own in found[key].items()}, published)

@@ -1,12 +1,13 @@
 """Short names that tell a ranking's rows apart."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..record.storage import Result
-from .privacy import without_folders
-from .rows import Row, grouped, setting_text, settings
+from ..record.schema import Result
+from .paths import file_name
+from .rows import flat_config, grouped, setting_text, upstream_name
+from .runs import Run
 
 _FOLLOWS = {
     **dict.fromkeys(["train.epochs", "train.batch_size", "train.lora_rank"], "tuning"),
@@ -33,42 +34,52 @@ def fusion_name(members: Sequence[str]) -> Name:
     return Name("fusion" if members[1:] else "calibrated", {}, counted)
 
 
-def row_names(rows: Sequence[Row]) -> list[Name]:
-    systems = [row.runs[0].members or [row.result] for row in rows]
-    parts = iter(system_names([result for results in systems for result in results]))
+def row_names(runs: Mapping[str, Run]) -> list[Name]:
+    """From a run of each row, by the row's id."""
+    parts = iter(system_names([result for run in runs.values() for result in run.systems]))
     names = []
-    for row, results in zip(rows, systems, strict=True):
-        own = [next(parts) for _ in results]
-        names.append(fusion_name(list(map(str, own))) if row.is_fused else own[0])
+    for run in runs.values():
+        own = [next(parts) for _ in run.systems]
+        names.append(fusion_name(list(map(str, own))) if run.members else own[0])
     # Two checkpoints, or two plugins in different folders, may still go by one name.
     uses = Counter(map(str, names))
     return [
-        name._replace(settings=name.settings | {"id": row.id[:6]}) if uses[str(name)] > 1 else name
-        for row, name in zip(rows, names, strict=True)
+        name._replace(settings=name.settings | {"id": row_id[:6]}) if uses[str(name)] > 1 else name
+        for row_id, name in zip(runs, names, strict=True)
     ]
 
 
 def system_names(results: Sequence[Result]) -> list[Name]:
     """Each run's upstream, and the settings that it does not share with all the others."""
-    texts = [
-        {key: setting_text(value) for key, value in settings(result).items()}
-        | {"upstream": without_folders(result["upstream"]["name"])}
-        for result in results
-    ]
-    uses = Counter(item for text in texts for item in text.items())
+    texts = list(map(_texts, results))
+    keys = {key for text in texts for key in text}
+    # A run may have been given a value that is no setting of its own, as it changes nothing there.
+    configs = [flat_config(result["config"]) for result in results]
+    values = {
+        key: {t.get(key) or setting_text(c.get(key)) for t, c in zip(texts, configs, strict=True)}
+        for key in keys
+    }
     cases = {(k, t.get(cause), t[k]) for t in texts for k, cause in _FOLLOWS.items() if k in t}
     variety = Counter((key, cause) for key, cause, _ in cases)
-    short = _short_keys({key for key, _ in uses})
+    short = _short_keys(keys)
 
     def tells(key: str, text: dict[str, str]) -> bool:
         if key in _FOLLOWS:
             return variety[key, text.get(_FOLLOWS[key])] > 1
-        return key != "upstream" and uses[key, text[key]] < len(texts)
+        is_title = key == "upstream" or (key, text[key]) == ("head", text["upstream"])
+        return not is_title and len(values[key]) > 1
 
     return [
         Name(text["upstream"], {short[key]: text[key] for key in text if tells(key, text)})
         for text in texts
     ]
+
+
+def _texts(result: Result) -> dict[str, str]:
+    named = result["system"]["settings"] | {"upstream": upstream_name(result)}
+    if candidates := result["config"].get("candidates"):
+        named["candidates"] = list(map(file_name, candidates))
+    return {key: setting_text(value) for key, value in named.items()}
 
 
 def _short_keys(keys: set[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from .board import Board, Contest, Entry, Ranking
+from .board import Benchmark, Board, Entry, Ranking
 from .rows import Row, dev_loss, grouped
 
 BASELINE = "fbank"
@@ -51,13 +51,15 @@ def superb_scores(
 def overall(board: Board) -> Overall | None:
     """None unless something beats the baseline. A task counts once, with one training set."""
     columns, left_out = {}, {}
-    for contest, *_ in board.families:
-        for ranking in contest.rankings:
-            name, column = f"{contest.title}: {ranking.split}", _column(contest, ranking)
+    for benchmark, *_ in board.families:
+        for ranking in benchmark.rankings:
+            name, column = f"{benchmark.title}: {ranking.split}", _column(benchmark, ranking)
             name = f"{name} ({ranking.id[-6:]})" if name in columns else name
-            if _only_heard_voices(ranking) and any(
+            if ranking not in benchmark.common:
+                left_out[name] = "few of the task's systems were scored on it"
+            elif _only_heard_voices(ranking) and any(
                 other.facts["domain"] == ranking.facts["domain"] and not _only_heard_voices(other)
-                for other in contest.rankings
+                for other in benchmark.common
             ):
                 left_out[name] = "all its voices are in train and another split has new ones"
             elif BASELINE in column.values:
@@ -95,8 +97,8 @@ def system_name(row: Row) -> str:
     """A front-end: an upstream, and how it was tuned."""
     if row.is_fused:
         return "fused or calibrated"
-    tuning = row.settings.get("tuning", "frozen")
-    return row.front_end if tuning == "frozen" else f"{row.front_end} tuning={tuning}"
+    tuning = row.settings.get("tuning")
+    return f"{row.front_end} tuning={tuning}" if tuning else row.front_end
 
 
 def _only_heard_voices(ranking: Ranking) -> bool:
@@ -104,6 +106,6 @@ def _only_heard_voices(ranking: Ranking) -> bool:
     return 0 < ranking.facts["speakers"] == ranking.facts["speakers_seen_in_train"]
 
 
-def _column(contest: Contest, ranking: Ranking) -> Column:
+def _column(benchmark: Benchmark, ranking: Ranking) -> Column:
     values = {system: entry.value for system, entry in front_ends(ranking.entries).items()}
-    return Column(contest.id, ranking.higher_is_better, values)
+    return Column(benchmark.id, ranking.higher_is_better, values)

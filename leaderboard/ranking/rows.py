@@ -1,62 +1,45 @@
 """From runs to rows: seeds are replicates, and dev chooses between learning rates."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
 from typing import Any, TypeVar
 
 from ..._utils.files import digest
-from ...tasks.augmentation import FOLDER_KEYS
-from ..record.storage import LOGISTICS_KEYS, Result
-from .privacy import without_folders
-from .runs import Run
+from ..record.identity import same_signatures, settings_key, training_data_key
+from ..record.schema import Result
+from .runs import Run, SplitKey
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
-CHOSEN_ON_DEV = ("train.lr", "train.upstream_lr")
-
-UNSAID = {
-    "tuning": "frozen",
-    "fusion": "append",
-    "augment": "none",
-    "precision": "auto",
-    "train.accumulate": 1,
-    "train.warmup_epochs": 0,
-    "train.checkpointing": False,
-    "train.cnn": False,
-    "train.sampler": "shuffle",
-    "window.vocals": False,
-}
-"""Values that go without saying, and are the same experiment as a config without the key."""
-GRADIENT_KEYS = frozenset(
-    {"train.epochs", "train.batch_size", "train.accumulate"}
-    | {"train.sampler", "train.language_exponent", "train.source_exponent"}
-)
-
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One system on one data set."""
+    """One system, with all its seeds and all the folders that hold them."""
 
     id: str
-    runs: list[Run]
-    """One per seed."""
     trials: list[list[Run]]
-    """The runs of every choice that was tried, by seeds and then dev loss; the first is `runs`."""
+    """One run per seed of every choice that was tried, the chosen one first."""
+    scored: dict[SplitKey, list[Run]]
+    """For each test split, one run per seed of the first choice that was scored on it."""
     front_end: str
     """The upstream's name, marked if other weights or code on the board go by it too."""
+
+    @property
+    def runs(self) -> list[Run]:
+        return self.trials[0]
 
     @property
     def result(self) -> Result:
         return self.runs[0].result
 
     @property
-    def upstream(self) -> str:
-        return without_folders(self.result["upstream"]["name"])
+    def settings(self) -> dict[str, Any]:
+        return self.result["system"]["settings"]
 
     @property
     def is_fused(self) -> bool:
@@ -65,22 +48,6 @@ class Row:
     @property
     def is_fused_on_training_voices(self) -> bool:
         return "fusion" in self.result and bool(self.result["fusion"]["dev_shares_training_voices"])
-
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        return settings(self.result)
-
-    @property
-    def seeds(self) -> list[Any]:
-        return [run.result["config"].get("seed") for run in self.runs]
-
-    @property
-    def seconds(self) -> float:
-        return fmean(run.result["cost"]["seconds"] for run in self.runs)
-
-    def mean(self, split: str, metric: str) -> float | None:
-        values = [run.splits[split].metrics.get(metric) for run in self.runs]
-        return None if None in values else fmean(value or 0 for value in values)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -91,24 +58,33 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def to_rows(runs: Sequence[Run]) -> list[Row]:
-    namesakes = grouped((run.result for run in runs), _front_end_name)
-    ambiguous = {
-        name for name, alike in namesakes.items() if len(set(map(_front_end_key, alike))) > 1
-    }
+    runs = sorted(runs, key=lambda run: run.result["created"])
+    identities = {}
+    for folders in grouped(runs, lambda r: (benchmark_key(r.result), *_system_keys(r))).values():
+        # One system's folders may describe it differently, such as before and after `select=`.
+        latest = max(folders[::-1], key=lambda run: bool(run.result["config"].get("candidates")))
+        identities |= dict.fromkeys(folders, _identity(latest))
+    variants = _variants(runs, lambda run: (identities[run], _upstream_key(run.result)))
+    front_ends = _front_end_names(runs)
+
     rows = []
-    for identity, alike in sorted(grouped(runs, _identity).items()):
-        choices = sorted(grouped(alike, _choice).items())
+    for key, alike in sorted(grouped(runs, lambda run: (identities[run], variants[run])).items()):
+        choices = [tried for _, tried in sorted(grouped(alike, _choice).items())]
         # A mean over fewer seeds may have had the luckier ones, or lost those that failed.
-        trials = [_one_per_seed(tried) for _, tried in choices]
-        trials.sort(key=lambda trial: (-len(trial), dev_loss(trial)))
-        name = _front_end_name(result := trials[0][0].result)
-        mark = f" ({_front_end_key(result)[:6]})" if name in ambiguous else ""
-        rows.append(Row(identity, trials[0], trials, name + mark))
+        choices.sort(key=lambda tried: (-len(seeds := _one_per_seed(tried)), dev_loss(seeds)))
+        scored = {
+            split: _one_per_seed([run for run in tried if split in run.splits])
+            for tried in reversed(choices)
+            for split in dict.fromkeys(split for run in tried for split in run.splits)
+        }
+        trials = list(map(_one_per_seed, choices))
+        rows.append(Row(digest(key), trials, scored, front_ends[trials[0][0]]))
     return rows
 
 
 def dev_loss(runs: list[Run]) -> float:
-    return fmean(run.result["training"]["dev_loss"] for run in runs)
+    """Infinite for a system that has none, so that it is never preferred on dev."""
+    return fmean(run.result.get("training", {}).get("dev_loss", math.inf) for run in runs)
 
 
 def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -120,89 +96,105 @@ def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def is_fitted(result: Result) -> bool:
-    """In one go, with no epochs and no learning rate."""
-    return not result["training"]["history"]
-
-
-def settings(result: Result) -> dict[str, Any]:
-    """The config keys that, beside the upstream, make one row differ from another."""
-    apart = {"upstream", "members", "seed", *CHOSEN_ON_DEV, *LOGISTICS_KEYS}
-    apart |= GRADIENT_KEYS if is_fitted(result) else set()
-    config = flat_config(result["config"])
-    learns_no_mix = is_fitted(result) or config.get("pca") or config.get("units")
-    takes_last = learns_no_mix and result["upstream"]["states"] > 1
-    defaults = UNSAID | {"layers": "last" if takes_last else "weighted"}
-    return {
-        key: value
-        for key, value in config.items()
-        if apart.isdisjoint([key, key.partition(".")[0]])
-        and value not in (None, [], defaults.get(key))
-    }
-
-
 def setting_text(value: Any) -> str:
     """A value as it is typed after `key=`."""
     if isinstance(value, list):
         return f"[{','.join(map(setting_text, value))}]"
-    return without_folders(value if isinstance(value, str) else json.dumps(value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def upstream_name(result: Result) -> str:
+    """A system that has no upstream goes by its head."""
+    head = result["system"]["settings"].get("head", result["system"]["kind"])
+    return result["upstream"]["name"] if "upstream" in result else setting_text(head)
+
+
+def benchmark_key(result: Result) -> str:
+    """Runs that share it are ranked together, on the test splits that they share."""
+    task, train = result["task"], result["data"]["splits"]["train"]["fingerprint"]
+    ranked_by = next(iter(task["metrics"].items()))
+    return digest([task["name"], task["decision"], ranked_by, train, *task_variant(result)])
+
+
+def task_variant(result: Result) -> list[str]:
+    """What else keeps runs of one task apart."""
+    mono, departs = result["config"].get("mono"), result["task"].get("departures")
+    return [*([str(mono)] if mono else []), *(["modified recipe"] if departs else [])]
 
 
 def system_key(result: Result) -> str:
     """What a run is, apart from its corpus, its seed and all that dev chooses."""
-    # Like corpora, the sources of augmentation are known by their audio.
-    own = {key: value for key, value in settings(result).items() if key not in FOLDER_KEYS}
-    return digest(
-        [
-            # A plugin head is known by its code, wherever its file lies.
-            own | {"head": setting_text(result["config"].get("head"))},
-            result["training"]["head_fingerprint"],
-            result["data"].get("augmentation"),
-            _front_end_key(result),
-        ]
-    )
-
-
-def _front_end_key(result: Result) -> str:
-    upstream = result["upstream"]
-    if candidates := result["config"].get("candidates"):
-        return digest([candidates, upstream.get("candidates")])
-    return digest([upstream["fingerprint"], upstream.get("variant", 0)])
-
-
-def _front_end_name(result: Result) -> str:
-    candidates = result["config"].get("candidates")
-    return (
-        f"best of {len(candidates)} on dev"
-        if candidates
-        else without_folders(result["upstream"]["name"])
-    )
+    system, augmentation = result["system"], result["data"].get("augmentation")
+    return digest([settings_key(system), system["fingerprint"], augmentation, _front_end(result)])
 
 
 def choice_key(result: Result) -> str:
-    config = {} if is_fitted(result) else flat_config(result["config"])
-    return digest([result["upstream"]["fingerprint"], *map(config.get, CHOSEN_ON_DEV)])
+    """What dev chooses between runs of one system."""
+    return digest([_upstream_key(result), result["system"]["chosen_on_dev"]])
+
+
+def _upstream_key(result: Result) -> str | None:
+    return result.get("upstream", {}).get("fingerprint")
+
+
+def _front_end(result: Result) -> str:
+    if candidates := result["config"].get("candidates"):
+        return digest([candidates, result.get("upstream", {}).get("candidates")])
+    return digest(_upstream_key(result))
+
+
+def _front_end_names(runs: Sequence[Run]) -> dict[Run, str]:
+    def plain(run: Run) -> str:
+        candidates = run.result["config"].get("candidates")
+        return f"best of {len(candidates)} on dev" if candidates else upstream_name(run.result)
+
+    names, variants = {}, _variants(runs, lambda run: _upstream_key(run.result), "upstream")
+    for name, namesakes in grouped(runs, plain).items():
+        by_key = grouped(namesakes, lambda run: _front_end(run.result))
+        for key, alike in by_key.items():
+            marked = f"{name} ({key[:6]})" if len(by_key) > 1 else name
+            names |= {
+                r: marked + f" (variant {variants[r] + 1})" * bool(variants[r]) for r in alike
+            }
+    return names
+
+
+def _variants(
+    runs: Sequence[Run], key: Callable[[Run], Hashable], part: str = ""
+) -> dict[Run, int]:
+    """Within each `key`, number the groups whose signatures, or one `part` of them, agree."""
+    numbers, seen = {}, defaultdict(list)
+    for run in runs:
+        own = {
+            f"{number} {name}": signature
+            for number, result in enumerate(run.systems)
+            for name, signature in result["system"].get("signatures", {}).items()
+            if part in ("", name)
+        }
+        known = seen[key(run)]
+        numbers[run] = next((n for n, k in enumerate(known) if same_signatures(k, own)), len(known))
+        if numbers[run] == len(known):
+            known.append({})
+        known[numbers[run]] = own | known[numbers[run]]
+    return numbers
+
+
+def _system_keys(run: Run) -> list[str]:
+    return [result["system"]["key"] for result in (run.result, *run.members)]
 
 
 def _identity(run: Run) -> str:
-    result = run.result
-    return digest(
-        [
-            result["task"],
-            sorted(map(system_key, run.members)) or system_key(result),
-            {name: facts["fingerprint"] for name, facts in result["data"]["splits"].items()},
-            {name: split.summary["grouping"] for name, split in run.splits.items()},
-        ]
-    )
+    fitted_on = benchmark_key(run.result), training_data_key(run.result["data"])
+    return digest([fitted_on, bool(run.members), sorted(map(system_key, run.systems))])
 
 
 def _choice(run: Run) -> str:
-    return digest(list(map(choice_key, run.members or [run.result])))
+    return digest(list(map(choice_key, run.systems)))
 
 
 def _one_per_seed(runs: list[Run]) -> list[Run]:
     """A copy or a repeat of a seed is no further evidence. One with attribution, or the newest."""
-    by_seed = grouped(runs, lambda run: str(run.result["config"].get("seed")))
+    by_seed = grouped(runs, lambda run: str(run.seed))
     return [
         max(by_seed[seed], key=lambda run: (run.attribution is not None, run.result["created"]))
         for seed in sorted(by_seed, key=lambda seed: (len(seed), seed))

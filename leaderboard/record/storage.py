@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from .summary import Summary, summarise_split
 UNRANKED_SPLITS = ("train", "dev")
 
 _READ_FAULTS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
-_JSON_FAULTS = (msgspec.MsgspecError, ValueError, LookupError, TypeError, AttributeError)
+JSON_FAULTS = (msgspec.MsgspecError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def score_table(
@@ -87,13 +87,15 @@ def read_result(run_dir: Path) -> Result:
         msgspec.convert(result, Result)
         if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
             raise ValueError(f"data.splits lacks {min(missing)}")
-    except (*_JSON_FAULTS, RecursionError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(
-            f"{path} is damaged ({fault}). Delete the run's folder and repeat the run."
-        ) from error
+    except (*JSON_FAULTS, RecursionError) as error:
+        raise damaged(path, error) from error
     # The folder may have been moved since it was written.
-    return result | {"run_dir": str(run_dir.absolute())}
+    return cast(Result, result | {"run_dir": str(run_dir.absolute())})
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    fault = f"{error} is missing" if isinstance(error, KeyError) else error
+    return UserError(f"{path} is damaged ({fault}). Delete the run's folder and repeat the run.")
 
 
 def amend(run_dir: Path, sections: Mapping[str, Mapping[str, Any]]) -> None:
@@ -133,7 +135,7 @@ def ranking_metric(result: Result) -> str:
 def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl.DataFrame]:
     """A split's summary and its rows per group. The scores are read only if these are stale."""
     summary_path, groups_path = summary_paths(run_dir, split)
-    with suppress(*_JSON_FAULTS, *_READ_FAULTS):
+    with suppress(*JSON_FAULTS, *_READ_FAULTS):
         summary = msgspec.json.decode(_plain(summary_path).read_bytes())
         if summary["scores_bytes"] == scores_path(run_dir, split).stat().st_size:
             return msgspec.convert(summary, Summary), _read_table(groups_path)

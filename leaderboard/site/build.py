@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,28 @@ import jinja2
 import soundfile
 import xxhash
 import yaml
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from ... import __version__
 from ..._utils.files import digest
 from ..._utils.progress import duration
-from ...tasks import audio
+from ...tasks import audio, metrics
 from ...tasks.metrics import statistics
-from ..ranking import naming, rows
-from ..ranking.board import Board, Contest, Entry, Ranking, load_board
+from ..ranking import naming, paths, rows
+from ..ranking.board import Benchmark, Board, Entry, Ranking, load_board
 from ..ranking.ml_superb import suites
 from ..ranking.overall import overall
-from ..ranking.privacy import without_folders
-from ..record import layout
+from ..record import layout, storage
 from ..record.summary import Mistake
 from . import charts, details, wording
-from .exports import export_files, ranked_rows
+from .exports import baselines, export_files, ranked_rows
 from .output import SiteFolder, site_folder
 
 _HERE = Path(__file__).parent
 # Beyond this, tasks move to pages of their own and the first page shows the top of each.
 _INDEX_BUDGET_BYTES = 2_000_000
 _EXCERPT_SECONDS = 15
+_DESCRIBING_FILES = (layout.RESULT_FILE, layout.AMENDMENTS_FILE, layout.ATTRIBUTION_FILE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Site:
     """See `exports.ranked_rows`."""
     ml_superb: list[dict[str, Any]]
     """See `ml_superb.Suite`."""
+    baselines: list[dict[str, Any]]
+    """See `exports.baselines`."""
 
 
 def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) -> Site:
@@ -58,9 +61,11 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
             folder.write(name, partial(str, text))
         published = yaml.safe_load((_HERE / "published.yaml").read_text(encoding="utf-8"))
         folder.write("published.html", partial(_render, "published.html", sources=published))
-        for contest in board.contests:
-            _write_row_pages(folder, contest, embed_audio)
-        figures = {contest: _write_figures(folder, contest, board) for contest in board.contests}
+        for benchmark in board.benchmarks:
+            _write_row_pages(folder, benchmark, embed_audio)
+        figures = {
+            benchmark: _write_figures(folder, benchmark, board) for benchmark in board.benchmarks
+        }
 
         ml_superb = list(map(asdict, suites(board, published)))
         index = partial(_render, "index.html", board=board, overall=score, exports=list(exports))
@@ -68,63 +73,62 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
         text = index(figures=figures, in_full=True)
         if len(text.encode()) > _INDEX_BUDGET_BYTES:
             text = index(figures=figures, in_full=False)
-            for contest in board.contests:
-                page = partial(_render, "task.html", contest=contest, figures=figures[contest])
-                folder.write(f"task-{contest.id}.html", page)
+            for benchmark in board.benchmarks:
+                page = partial(
+                    _render, "task.html", benchmark=benchmark, figures=figures[benchmark]
+                )
+                folder.write(f"task-{benchmark.id}.html", page)
         page = folder.write("index.html", partial(str, text))
-    return Site(page.absolute(), list(board.skipped.values()), ranked_rows(board), ml_superb)
+    skipped = list(board.skipped.values())
+    return Site(page.absolute(), skipped, ranked_rows(board), ml_superb, baselines(board))
 
 
 def _write_figures(
-    folder: SiteFolder, contest: Contest, board: Board
+    folder: SiteFolder, benchmark: Benchmark, board: Board
 ) -> list[tuple[charts.Chart, str, Markup]]:
-    """Each chart of the contest's section, with its file's name and its drawing."""
+    """Each chart of the benchmark's section, with its file's name and its drawing."""
     from . import drawing  # Importing matplotlib takes most of a second.
 
     def write(name: str, chart: charts.Chart) -> Path:
         return folder.write(name, partial(drawing.draw, chart), digest([_code(), asdict(chart)]))
 
-    for ranking in contest.rankings:
-        write(f"figures/{ranking.id}.svg", charts.ranking_chart(contest, ranking))
+    for ranking in benchmark.rankings:
+        write(f"figures/{ranking.id}.svg", charts.ranking_chart(benchmark, ranking))
     figures = []
-    for chart in charts.contest_charts(contest, board):
-        name = f"figures/{contest.id}-{chart.name}.svg"
+    for chart in charts.benchmark_charts(benchmark, board):
+        name = f"figures/{benchmark.id}-{chart.name}.svg"
         svg = write(name, chart).read_text(encoding="utf-8")
         figures.append((chart, name, Markup(drawing.themed(svg))))
     return figures
 
 
-def _write_row_pages(folder: SiteFolder, contest: Contest, embed_audio: bool) -> None:
+def _write_row_pages(folder: SiteFolder, benchmark: Benchmark, embed_audio: bool) -> None:
     """A page holds no rank, so that a new run leaves the other rows' pages as they are."""
-    placed = [(ranking, entry) for ranking in contest.rankings for entry in ranking.entries]
+    placed = [(ranking, entry) for ranking in benchmark.rankings for entry in ranking.entries]
     for row, places in rows.grouped(placed, lambda place: place[1].row).items():
-        files = [
-            (path.stat().st_size, path.stat().st_mtime_ns)
-            for trial in row.trials
-            for run in trial
-            for path in (run.folder / layout.RESULT_FILE, run.folder / layout.ATTRIBUTION_FILE)
-            if path.exists()
-        ]
+        runs = dict.fromkeys(chain(*row.trials, *row.scored.values()))
+        found = (run.folder / name for run in runs for name in _DESCRIBING_FILES)
+        files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in found if path.exists()]
         shown = [(ranking.id, ranking.facts, entry.name) for ranking, entry in places]
-        stamp = None if embed_audio else digest([_code(), contest.title, shown, files])
-        page = partial(_row_page, contest, places, folder if embed_audio else None)
+        stamp = None if embed_audio else digest([_code(), benchmark.title, shown, files])
+        page = partial(_row_page, benchmark, places, folder if embed_audio else None)
         folder.write(f"rows/{row.id}.html", page, stamp)
 
 
 def _row_page(
-    contest: Contest, places: list[tuple[Ranking, Entry]], audio_folder: SiteFolder | None
+    benchmark: Benchmark, places: list[tuple[Ranking, Entry]], audio_folder: SiteFolder | None
 ) -> str:
-    entry = places[0][1]
+    entry, metrics_of = places[0][1], cache(lambda folder: storage.read_result(folder)["metrics"])
     return _render(
         "row.html",
         root="../",
-        contest=contest,
+        benchmark=benchmark,
         entry=entry,
         row=entry.row,
         places=places,
-        details=details.split_details(entry.row),
+        split_details=partial(details.split_details, metrics_of=metrics_of),
         curve=details.curve(entry.row),
-        command=escape(details.command(entry.row)),
+        command=details.command(entry.row),
         excerpt=audio_folder and partial(_write_excerpt, audio_folder),
     )
 
@@ -152,13 +156,7 @@ def _write_excerpt(folder: SiteFolder, mistake: Mistake) -> str | None:
 
 
 def _render(template: str, root: str = "", **values: Any) -> str:
-    return _environment().get_template(template).render(root=root, **values)
-
-
-def _public(value: Any) -> Any:
-    """Applied to all that a template prints. Markup has been through it, or is our own."""
-    is_text = isinstance(value, str | list | dict) and not isinstance(value, Markup)
-    return without_folders(str(value)) if is_text else value
+    return wording.printable(_environment().get_template(template).render(root=root, **values))
 
 
 @cache
@@ -170,14 +168,18 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
-        finalize=_public,
     )
-    environment.filters |= {"public": without_folders, "duration": duration}
+    environment.filters |= {
+        "duration": duration,
+        "file_name": paths.file_name,
+        "key_and_value": paths.key_and_value,
+    }
     environment.globals.update(
         say=wording,
         charts=charts,
         heat_cells=details.heat_cells,
         rows=rows,
+        metrics=metrics.METRICS,
         system_names=naming.system_names,
         alpha=statistics.ALPHA,
         version=__version__,
@@ -187,6 +189,7 @@ def _environment() -> jinja2.Environment:
 
 @cache
 def _code() -> str:
-    """Changes with the code and templates, and so makes every page stale."""
-    files = sorted([*_HERE.parent.rglob("*.py"), *_HERE.glob("templates/*")])
+    """Changes with the code, the templates and the metrics, and so makes every page stale."""
+    declared = Path(metrics.__file__).parent.glob("*.py")
+    files = sorted([*_HERE.parent.rglob("*.py"), *_HERE.glob("templates/*"), *declared])
     return xxhash.xxh3_64_hexdigest(__version__.encode() + b"".join(f.read_bytes() for f in files))

@@ -1,4 +1,4 @@
-"""Which charts a contest gets, as plain numbers and words; `drawing` turns them into SVG."""
+"""Which charts a benchmark gets, as plain numbers and words; `drawing` turns them into SVG."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ranking.board import Board, Contest, Entry, Ranking
+from ..ranking.board import Benchmark, Board, Entry, Ranking
 from ..ranking.overall import BASELINE, front_ends, system_name
 from ..ranking.rows import Row, dev_loss, grouped, setting_text
 from . import wording
@@ -65,24 +65,26 @@ class HeatMap(Chart):
 class Forest(Chart):
     label: str
     rows: list[tuple[str, Point]]
+    baselines: list[tuple[str, float]]
 
 
-def contest_charts(contest: Contest, board: Board) -> Iterator[Chart]:
-    main = contest.new_voices_first[0]
+def benchmark_charts(benchmark: Benchmark, board: Board) -> Iterator[Chart]:
+    main = benchmark.new_voices_first[0]
     styles = _styles(main, board)
-    is_main_contest = any(family[0] is contest for family in board.families)
-    if is_main_contest and len(main.entries) > 1:
+    is_main = any(family[0] is benchmark for family in board.families)
+    if is_main and len(main.entries) > 1:
         yield from _cost_and_size(main, styles)
-        yield from _across_splits(contest, styles)
+        yield from _across_splits(benchmark, styles)
     yield from _across_heads(main, styles)
-    yield from _across_training_sets(contest, board, styles)
+    yield from _across_training_sets(benchmark, board, styles)
     yield from _attribution(main)
 
 
-def ranking_chart(contest: Contest, ranking: Ranking) -> Forest:
+def ranking_chart(benchmark: Benchmark, ranking: Ranking) -> Forest:
     rows = [(entry.name, _point(0, entry, ranking)) for entry in ranking.entries[:_MAX_ROWS]]
     label = f"{wording.heading(ranking.metric)}, with its 95% interval"
-    return Forest(ranking.id, f"{contest.title}: {ranking.split}", "", label, rows)
+    lines = [(name, _scale(ranking) * value) for name, value in ranking.baselines.items()]
+    return Forest(ranking.id, f"{benchmark.title}: {ranking.split}", "", label, rows, lines)
 
 
 def shares(attributions: Sequence[float]) -> list[float]:
@@ -117,8 +119,12 @@ def _styles(ranking: Ranking, board: Board) -> dict[str, int]:
     return styles
 
 
+def _scale(ranking: Ranking) -> int:
+    return 100 if wording.metric(ranking.metric).in_percent else 1
+
+
 def _point(x: float, entry: Entry, ranking: Ranking) -> Point:
-    scale = 100 if wording.metric(ranking.metric).in_percent else 1
+    scale = _scale(ranking)
     low, high = entry.interval or (entry.value, entry.value)
     return Point(x, scale * entry.value, scale * low, scale * high)
 
@@ -152,30 +158,28 @@ def _log_axis(
 
 
 def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
-    rows = [entry.row for entry in ranking.entries]
-    hardware = {run.result["environment"]["hardware"] for row in rows for run in row.runs}
+    entries = ranking.entries
+    hardware = {run.result["environment"]["hardware"] for entry in entries for run in entry.runs}
     label, y_label = wording.metric(ranking.metric).label, wording.heading(ranking.metric)
     timed = f"Timed on {len(hardware)} different machines, so costs are only roughly comparable."
     if len(hardware) == 1:
         timed = f"Timed on {min(hardware)}."
-    sizes = [row.result["upstream"]["parameters"] for row in rows]
+    sizes = [entry.parameters for entry in entries]
     for name, values, marks, x_label, note in (
-        ("cost", [row.seconds for row in rows], _TIME_TICKS, "Time for one run", timed),
+        ("cost", [entry.seconds for entry in entries], _TIME_TICKS, "Time for one run", timed),
         ("size", sizes, _SIZE_TICKS, "Upstream parameters", "The head is not counted."),
     ):
         place, ticks = _log_axis(values, marks)
-        series = _series(
-            list(zip(map(place, values), ranking.entries, strict=True)), ranking, styles
-        )
+        series = _series(list(zip(map(place, values), entries, strict=True)), ranking, styles)
         title, caption = f"{label} against {name}", f"On {ranking.split}. {note}"
         yield Plot(name, title, caption, f"{x_label} (log scale)", y_label, ticks, series, False)
 
 
-def _across_splits(contest: Contest, styles: dict[str, int]) -> Iterator[Plot]:
-    if len(contest.rankings) < 2:
+def _across_splits(benchmark: Benchmark, styles: dict[str, int]) -> Iterator[Plot]:
+    if len(benchmark.rankings) < 2:
         return
     ticks, placed = [], []
-    for x, ranking in enumerate(contest.rankings):
+    for x, ranking in enumerate(benchmark.rankings):
         facts = ranking.facts
         voices = "heard" if facts["speakers_seen_in_train"] else "new"
         kind = f"{facts['domain']}\n{voices} voices" if facts["speakers"] else facts["domain"]
@@ -183,7 +187,7 @@ def _across_splits(contest: Contest, styles: dict[str, int]) -> Iterator[Plot]:
         placed += _one_per_system(x, ranking.entries)
     if not placed:
         return
-    main = contest.rankings[0]
+    main = benchmark.rankings[0]
     caption = "Each front-end on every test split, with the settings that did best on dev."
     y_label, series = wording.heading(main.metric), _series(placed, main, styles)
     yield Plot("domains", "Seen against unseen domain", caption, "", y_label, ticks, series, True)
@@ -215,13 +219,15 @@ def _across_heads(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
     yield Plot("heads", title, caption, "Head", y_label, list(enumerate(heads)), series, True)
 
 
-def _across_training_sets(contest: Contest, board: Board, styles: dict[str, int]) -> Iterator[Plot]:
-    for ranking in contest.rankings:
+def _across_training_sets(
+    benchmark: Benchmark, board: Board, styles: dict[str, int]
+) -> Iterator[Plot]:
+    for ranking in benchmark.rankings:
         alike = [
             (other, theirs)
-            for other in board.contests
+            for other in board.benchmarks
             for theirs in other.rankings
-            if _scale_key(other, theirs) == _scale_key(contest, ranking)
+            if _scale_key(other, theirs) == _scale_key(benchmark, ranking)
         ]
         by_size = grouped(alike, lambda pair: 60 * pair[0].train_minutes)
         if len(by_size) < 2 or alike[0][1] is not ranking:
@@ -266,8 +272,8 @@ def _with_one_head(by_size: dict[float, list[Entry]]) -> dict[float, list[Entry]
     return kept
 
 
-def _scale_key(contest: Contest, ranking: Ranking) -> tuple[str, ...]:
-    corpus, decision = contest.result["data"]["name"], contest.result["task"]["decision"]
+def _scale_key(benchmark: Benchmark, ranking: Ranking) -> tuple[str, ...]:
+    corpus, decision = benchmark.result["data"]["name"], benchmark.result["task"]["decision"]
     return corpus, decision, ranking.metric, ranking.summary["grouping"]
 
 

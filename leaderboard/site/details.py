@@ -3,22 +3,26 @@
 import re
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from ...tasks.metrics.statistics import wilson
-from ..ranking.board import slug
-from ..ranking.rows import CHOSEN_ON_DEV, GRADIENT_KEYS, Row, flat_config, is_fitted, setting_text
+from ..ranking.board import Entry, slug
+from ..ranking.paths import key_and_value
+from ..ranking.rows import Row, flat_config, setting_text
 from ..record import storage
-from ..record.storage import LOGISTICS_KEYS
+from ..record.schema import Result
 from ..record.summary import Slice, Summary
 
 _MATRIX_LANGUAGES = 24
 _WEAK_BY = 0.1
 _MAX_WEAK_SPOTS = 5
+_INPUT_KEYS = {"data", "speech", "test_sets", "skip_bad_audio", "upstream", "seed"}
 
 
 class LanguageResult(NamedTuple):
@@ -52,23 +56,21 @@ class SplitDetails:
         return fmean(pair["actual"] for pair in pairs) if pairs else None
 
 
-def split_details(row: Row) -> dict[str, SplitDetails]:
-    stored = [storage.read_result(run.folder)["metrics"] for run in row.runs]
-    details = {}
-    for split in row.runs[0].splits:
-        confusion: dict[str, Counter[str]] = defaultdict(Counter)
-        for metrics in stored:
-            for language, answers in metrics[split].get("confusion", {}).items():
-                confusion[language].update(answers)
-        languages = _language_results(confusion, len(row.runs))
-        summary, _ = storage.read_summary(row.runs[0].folder, row.result, split)
-        weak_spots = _weak_spots(summary, stored[0][split].get("accuracy") or 0)
-        details[split] = SplitDetails(languages, _matrix(confusion, languages), summary, weak_spots)
-    return details
+def split_details(entry: Entry, metrics_of: Callable[[Path], dict[str, Any]]) -> SplitDetails:
+    """`metrics_of` reads the `metrics` of a run folder, which the board does not keep."""
+    stored = [metrics_of(run.folder)[entry.key.name] for run in entry.runs]
+    confusion: dict[str, Counter[str]] = defaultdict(Counter)
+    for metrics in stored:
+        for language, answers in metrics.get("confusion", {}).items():
+            confusion[language].update(answers)
+    languages = _language_results(confusion, len(stored))
+    summary, _ = storage.read_summary(entry.runs[0].folder, entry.result, entry.key.name)
+    weak_spots = _weak_spots(summary, stored[0].get("accuracy") or 0)
+    return SplitDetails(languages, _matrix(confusion, languages), summary, weak_spots)
 
 
 def command(row: Row) -> str:
-    """Repeats the row's first seed. Every setting is spelled out, as defaults may change."""
+    """Repeats the row's first seed. Settings are spelled out, as defaults may change."""
     if not (members := row.runs[0].members):
         return _run_command(row.result)
     folder = f"members-{slug(row.result['id'])[:6]}"
@@ -76,14 +78,15 @@ def command(row: Row) -> str:
     return "\n".join([*runs, f"lidbench fuse {folder}/* out=runs"])
 
 
-def _run_command(result: storage.Result, *added: str) -> str:
-    left_out = (LOGISTICS_KEYS - {"data", "speech", "test_sets"}) | {"candidates"}
-    left_out |= {*GRADIENT_KEYS, *CHOSEN_ON_DEV} if is_fitted(result) else set()
+def _run_command(result: Result, *added: str) -> str:
+    settings = result["system"]["settings"] | result["system"]["chosen_on_dev"]
+    # The rest of a setting's group is given too: a neutral value may override a task's default.
+    groups = _INPUT_KEYS | {key.partition(".")[0] for key in settings}
     words = [
-        f"{key}={setting_text(value)}"
-        for key, value in flat_config(result["config"]).items()
+        key_and_value(f"{key}={setting_text(value)}")
+        for key, value in (flat_config(result["config"]) | settings).items()
         if value is not None
-        and left_out.isdisjoint([key, key.partition(".")[0]])
+        and key.partition(".")[0] in groups
         and re.fullmatch(r"[a-z][a-z_]*(\.[\w-]+)?", key)  # not `--trust`, nor `Slurm.setup`
     ]
     lines = ["lidbench run"]
@@ -96,7 +99,8 @@ def _run_command(result: storage.Result, *added: str) -> str:
 
 def curve(row: Row) -> dict[str, Any] | None:
     """Each seed's losses as the points of polylines in a unit square, with its scale."""
-    histories = [history for run in row.runs if (history := run.result["training"]["history"])]
+    trainings = [run.result.get("training", {}) for run in row.runs]
+    histories = [training["history"] for training in trainings if "history" in training]
     epochs = [step["epoch"] for history in histories for step in history]
     if len(set(epochs)) < 2:
         return None
@@ -112,7 +116,7 @@ def curve(row: Row) -> dict[str, Any] | None:
         for history in histories
         for kind in kinds
     ]
-    kept = [x(run.result["training"]["best_epoch"]) for run in row.runs]
+    kept = [x(training["best_epoch"]) for training in trainings if "best_epoch" in training]
     return {"lines": lines, "kept": kept, "first": first, "last": last, "top": top}
 
 

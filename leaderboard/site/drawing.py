@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from .charts import Chart, Forest, HeatMap, Plot
+from .wording import printable
 
 # The values of the page's light theme, by the CSS variable that replaces each on the page.
 # The series are Okabe and Ito's colour-blind safe ones, and each also has its own marker.
@@ -67,7 +68,7 @@ def draw(chart: Chart) -> str:
         svg = io.StringIO()
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
-    return svg.getvalue()
+    return printable(svg.getvalue())
 
 
 def themed(svg: str) -> str:
@@ -144,13 +145,19 @@ def _heat_map(figure: Figure, axes: Axes, chart: HeatMap) -> None:
 
 
 def _forest(figure: Figure, axes: Axes, chart: Forest) -> None:
-    _, value, low, high = np.array([point for _, point in chart.rows]).T
+    _, value, low, high = np.array([point for _, point in chart.rows]).reshape(-1, 4).T
     y = np.arange(len(value))
     axes.hlines(y, low, high, color=THEME["accent"], linewidth=1.5)
     axes.plot(value, y, "o", color=THEME["accent"], markersize=5)
+    for number, (name, x) in enumerate(chart.baselines):
+        # Dashes of different lengths keep two lines in one place apart.
+        dashes = (0, (2 + 4 * number, 3))
+        axes.axvline(x, color=THEME["muted"], linewidth=1, linestyle=dashes, label=_short(name, 22))
+    if chart.baselines:
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
     axes.set_yticks(y, [_short(name, 40) for name, _ in chart.rows])
-    axes.set(ylim=(len(y) - 0.5, -0.5), xlabel=chart.label)
+    axes.set(ylim=(max(len(y), 1) - 0.5, -0.5), xlabel=chart.label)
     axes.set_title(_short(chart.title, 50), size=10)
     axes.tick_params(axis="y", labelcolor=THEME["ink"])
     axes.grid(axis="x")
-    figure.set_size_inches(7, 1 + 0.34 * len(y))
+    figure.set_size_inches(7, 1 + 0.34 * (len(y) + bool(chart.baselines)))

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import starmap
 from typing import Any
 
-from ..ranking.board import Board, Contest, Entry, Ranking
+from ..ranking.board import Benchmark, Board, Entry, Ranking
 from ..ranking.overall import Overall
-from ..ranking.privacy import without_folders
-from ..ranking.rows import flat_config, is_fitted
+from ..ranking.rows import upstream_name
 from . import wording
 
 _LATEX = {
@@ -31,50 +31,50 @@ _LATEX = {
 def ranked_rows(board: Board) -> list[dict[str, Any]]:
     """One record per row and ranking, in the page's order. Rates are fractions."""
     return [
-        _public(_record(contest, ranking, entry))
-        for contest in board.contests
-        for ranking in contest.rankings
+        _record(benchmark, ranking, entry)
+        for benchmark in board.benchmarks
+        for ranking in benchmark.rankings
         for entry in ranking.entries
+    ]
+
+
+def baselines(board: Board) -> list[dict[str, Any]]:
+    """One record per baseline and ranking."""
+    return [
+        {"ranking": r.id, "split": r.split, "name": name, "metric": r.metric, "value": value}
+        for benchmark in board.benchmarks
+        for r in benchmark.rankings
+        for name, value in r.baselines.items()
     ]
 
 
 def export_files(board: Board, overall: Overall | None) -> dict[str, str]:
     """The text of each export, by file name."""
     rows = ranked_rows(board)
-    document = {"rows": rows, "overall": _public(overall and asdict(overall))}
-    tables = _public(list(_tables(board, overall)))
+    document = {"rows": rows, "overall": overall and asdict(overall), "baselines": baselines(board)}
+    tables = list(_tables(board, overall))
+    markdown, latex = ("\n".join(starmap(write, tables)) for write in (_markdown, _latex))
     return {
         "leaderboard.csv": _csv(rows),
         "leaderboard.json": json.dumps(document, indent=1, ensure_ascii=False) + "\n",
-        "leaderboard.md": "\n".join(_markdown(*table) for table in tables),
-        "leaderboard.tex": "% Needs \\usepackage{booktabs}.\n"
-        + "\n".join(_latex(*table) for table in tables),
+        "leaderboard.md": wording.printable(markdown),
+        "leaderboard.tex": wording.printable(f"% Needs \\usepackage{{booktabs}}.\n{latex}"),
     }
 
 
-def _public(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_public(key): _public(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_public, value))
-    return without_folders(value) if isinstance(value, str) else value
-
-
-def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
-    row, upstream = entry.row, entry.row.result["upstream"]
+def _record(benchmark: Benchmark, ranking: Ranking, entry: Entry) -> dict[str, Any]:
+    row, chosen = entry.row, entry.result["system"]["chosen_on_dev"]
     low, high = entry.interval or (None, None)
-    config = {} if is_fitted(row.result) else flat_config(row.result["config"])
-    names = row.runs[0].splits[ranking.split].metrics
     return {
-        "title": contest.title,
+        "title": wording.printable(benchmark.title),
         "task": row.result["task"]["name"],
         "split": ranking.split,
         "ranking": ranking.id,
         "rank": entry.rank,
         "rank_best": entry.rank_range[0],
         "rank_worst": entry.rank_range[1],
-        "name": entry.name,
-        "upstream": row.upstream,
+        "name": wording.printable(entry.name),
+        "upstream": upstream_name(entry.result),
         "metric": ranking.metric,
         "value": entry.value,
         "low": low,
@@ -82,7 +82,7 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         "gap_to_leader": entry.gap and entry.gap.size,
         "gap_margin": entry.gap and entry.gap.margin,
         "p_against_leader": entry.gap and entry.gap.p,
-        "seeds": len(row.runs),
+        "seeds": len(entry.runs),
         "resampled": ranking.summary["unit"],
         "groups": ranking.summary["groups"],
         "these_voices_only": ranking.summary["too_few"] is not None,
@@ -90,13 +90,13 @@ def _record(contest: Contest, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         "pretrained_on_test": bool(entry.pretrained_on_test),
         "fused": row.is_fused,
         "fused_on_training_voices": row.is_fused_on_training_voices,
-        "parameters": upstream["parameters"],
-        "licence": upstream["licence"],
-        "seconds": row.seconds,
-        "train_minutes": contest.train_minutes,
-        "lr": config.get("train.lr"),
-        "upstream_lr": config.get("train.upstream_lr"),
-        "metrics": {name: row.mean(ranking.split, name) for name in names},
+        "parameters": entry.parameters,
+        "licence": entry.licence,
+        "seconds": entry.seconds,
+        "train_minutes": benchmark.train_minutes,
+        "lr": chosen.get("train.lr"),
+        "upstream_lr": chosen.get("train.upstream_lr"),
+        "metrics": {name: entry.mean(name) for name in entry.splits[0].metrics},
     }
 
 
@@ -104,7 +104,7 @@ def _csv(rows: list[dict[str, Any]]) -> str:
     def as_text(cell: Any) -> Any:
         # A spreadsheet runs a cell that starts like a formula, and some split cells at semicolons.
         formula = r'(?:^|(?<=[;\t\n]))(?=[\s"]*[=+\-@])'
-        return re.sub(formula, "'", cell) if isinstance(cell, str) else cell
+        return re.sub(formula, "'", wording.printable(cell)) if isinstance(cell, str) else cell
 
     flat = [{key: row[key] for key in row if key != "metrics"} for row in rows]
     flat = [own | row["metrics"] | own for own, row in zip(flat, rows, strict=True)]
@@ -122,9 +122,9 @@ def _tables(board: Board, overall: Overall | None) -> Iterator[tuple[str, str, l
         scores = enumerate(overall.scores.items(), start=1)
         cells = [[str(rank), name, f"{score:.0f}"] for rank, (name, score) in scores]
         yield "Overall score", note, [["Rank", "Front-end", "Score"], *cells]
-    for contest in board.contests:
-        for ranking in contest.rankings:
-            first, *others = contest.result["task"]["metrics"]
+    for benchmark in board.benchmarks:
+        for ranking in benchmark.rankings:
+            first, *others = benchmark.result["task"]["metrics"]
             header = ["Rank", "System", wording.heading(first), "95% interval"]
             header += [*map(wording.heading, others), "Seeds", "Parameters"]
             cells = [
@@ -135,20 +135,22 @@ def _tables(board: Board, overall: Overall | None) -> Iterator[tuple[str, str, l
                     + " ‡" * entry.row.is_fused_on_training_voices,
                     wording.number(entry.value, first),
                     wording.span(entry.interval, first),
-                    *(wording.number(entry.row.mean(ranking.split, name), name) for name in others),
-                    str(len(entry.row.runs)),
-                    wording.parameters(entry.row.result["upstream"]["parameters"]),
+                    *(wording.number(entry.mean(name), name) for name in others),
+                    str(len(entry.runs)),
+                    wording.parameters(entry.parameters),
                 ]
                 for entry in ranking.entries
             ]
             note = wording.resampling(ranking)
+            for name, value in ranking.baselines.items():
+                note += f" Baseline {name}: {wording.with_unit(value, first)}."
             if ranking.facts["speakers_seen_in_train"]:
                 note += " Some test voices were heard in training."
             if any(entry.pretrained_on_test for entry in ranking.entries):
                 note += " † Pretrained on the test corpus."
             if any(entry.row.is_fused_on_training_voices for entry in ranking.entries):
                 note += " ‡ Fitted on a dev that shares the training voices."
-            yield f"{contest.title}: {ranking.split}", note, [header, *cells]
+            yield f"{benchmark.title}: {ranking.split}", note, [header, *cells]
 
 
 def _markdown(title: str, note: str, cells: list[list[str]]) -> str:

@@ -1,47 +1,17 @@
 """How metrics and numbers are written, on the page and in the exports."""
 
-from typing import NamedTuple
+import re
 
+from ...tasks.metrics import metric_named as metric
 from ..ranking.board import Entry, Gap, Ranking
 from ..record.schema import FusionFacts
 
-
-class Metric(NamedTuple):
-    label: str
-    in_percent: bool
-    meaning: str
+# These would end an SVG file, or act on a terminal into which a command is pasted.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ufffe\uffff]")
 
 
-METRICS = {
-    "accuracy": Metric("Accuracy", True, "Share of clips given the right language"),
-    "macro_f1": Metric("Macro F1", True, "F1, averaged over languages"),
-    "uar": Metric("UAR", True, "Recall, averaged over languages"),
-    "cavg": Metric("Cavg", False, "Average detection cost at threshold 0"),
-    "min_cavg": Metric("Min Cavg", False, "The same at the best shared threshold"),
-    "cprimary": Metric("Cprimary", False, "Primary cost of LRE 2017 and 2022"),
-    "pair_cost": Metric("Pair cost", False, "LRE 2011: mean cost of the 24 hardest pairs"),
-    "eer": Metric("EER", True, "Equal error rate over all detection trials"),
-    "cllr": Metric("Cllr", False, "Cost of the log-likelihood ratios, in bits"),
-    "multiclass_cllr": Metric("Multiclass Cllr", False, "Class-balanced cross-entropy, in bits"),
-    "ece": Metric("Calibration error", True, "Mean gap between confidence and accuracy"),
-    "out_of_set_auroc": Metric("Out-of-set AUROC", False, "Telling untrained languages apart"),
-    "out_of_set_eer": Metric("Out-of-set EER", True, "Equal error rate of that decision"),
-    "out_of_set_rejected": Metric("Out-of-set rejected", True, "While keeping 95% of the rest"),
-    "mean_error": Metric("Mean error (s)", False, "Of word onsets, averaged over songs"),
-    "median_error": Metric("Median error (s)", False, "Of word onsets, averaged over songs"),
-    "within_300ms": Metric("Within 0.3 s", True, "Share of word onsets, averaged over songs"),
-    "peak_memory_gb": Metric("Peak memory (GB)", False, "Resident, with the loaded models"),
-    "cer": Metric("CER", True, "Character error rate"),
-    "language_cer": Metric("CER by language", True, "ML-SUPERB 2: mean over languages"),
-    "worst_15_cer": Metric("Worst-15 CER", True, "The same over the 15 worst languages"),
-    "cer_deviation": Metric("CER deviation", True, "Its standard deviation over languages"),
-    "language_accuracy": Metric("Accuracy by language", True, "ML-SUPERB 2: mean over languages"),
-    "wer": Metric("WER", True, "Word error rate"),
-}
-
-
-def metric(name: str) -> Metric:
-    return METRICS.get(name) or Metric(name.replace("_", " ").capitalize(), False, "")
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def heading(name: str) -> str:
@@ -116,9 +86,11 @@ def fusion_cautions(fusion: FusionFacts) -> list[str]:
 def resampling(ranking: Ranking) -> str:
     """What a ranking's intervals cover, and so what they do not."""
     summary = ranking.summary
+    if not ranking.entries:
+        return "Only baselines were scored on this split."
     if ranking.entries[0].interval is None:
         return "This metric has no value per clip, so it has no interval or test."
-    seeds = [len(entry.row.runs) for entry in ranking.entries]
+    seeds = [len(entry.runs) for entry in ranking.entries]
     text = f"Intervals resample {summary['groups']:,} {summary['unit']}"
     text += " and the seeds." if max(seeds) > 1 else "."
     if summary["too_few"]:

@@ -166,7 +166,7 @@ DETECTION = [
         "eer", "EER", "lower", "Equal error rate over all detection trials",
         _trials_eer, _has_trials, in_percent=True,
     ),
-    Metric("cllr", "Cllr", "lower", "Cost of the log-likelihood ratios, in bits", _cllr, _has_trials),
+    Metric("cllr", "Cllr", "lower", "Cost of the likelihood ratios, in bits", _cllr, _has_trials),
     _mean_cost(
         "multiclass_cllr", "Multiclass Cllr", "Class-balanced cross-entropy, in bits",
         lambda s: -s.logp[np.arange(len(s.truth)), s.truth] / np.log(2),

@@ -51,7 +51,7 @@ def leave_one_out(
 ) -> Jackknife:
     """The mean over strata of summed numerators over summed denominators; and without each group.
 
-    Denominators default to 1. A stratum counts while it has `members` (by default, denominators) left.
+    Denominators default to 1. A stratum counts while it has `members`, or else denominators, left.
     """
     denominators = np.ones(len(group)) if denominators is None else denominators
     num_strata = stratum.max() + 1

@@ -1,15 +1,23 @@
 """Run folders with made-up scores."""
 
 import zlib
+from pathlib import PurePosixPath
 
 import numpy as np
 import polars as pl
 from scipy.special import log_softmax
 
 from lidbench._utils.files import digest, write_json
-from lidbench.leaderboard.record import layout, storage
+from lidbench.leaderboard.ranking.rows import flat_config
+from lidbench.leaderboard.record import identity, layout, schema, storage
+from lidbench.tasks.metrics import compute_metrics
 
 LANGUAGES = ("eng", "fra", "ita", "rus", "spa")
+ABSENT = object()
+"""As a value in `facts`, removes the field."""
+FITTED = {"system.kind": "fitted", "training.history": ABSENT, "training.best_epoch": ABSENT}
+UNTRAINED = {"upstream": ABSENT, "training": ABSENT}
+_NO_SETTINGS = {"data", "speech", "upstream", "seed", "device", "out", "candidates", "cache.dir"}
 
 
 def clip_table(size=300, speakers=30, languages=LANGUAGES, split="test", **columns):
@@ -65,12 +73,12 @@ def make_run(
         found = (
             scores[split]
             if scores
-            else made_up_scores(clips, level, name, config["seed"], languages)
+            else made_up_scores(clips, level, name, config["seed"] or 0, languages)
         )
         tables[split] = storage.score_table(clips, found, languages)
     result = result_for(config, splits, languages, skill)
     result["metrics"] = {
-        split: storage.summarise(table, languages) for split, table in tables.items()
+        split: compute_metrics(table, languages) for split, table in tables.items()
     }
     for key, value in (facts or {}).items():
         *parents, last = key.split(".")
@@ -78,9 +86,27 @@ def make_run(
         for parent in parents:
             target = target[parent]
         target[last] = value
-    run_dir = folder / digest([config, facts])
+        if value is ABSENT:
+            del target[last]
+    upstream = result.get("upstream", {}).get("fingerprint")
+    fitted_on = identity.training_data_key(result["data"])
+    key = identity.system_key(result["system"], config["seed"], upstream, fitted_on)
+    result["system"].setdefault("key", key)
+    run_dir = folder / digest([config, repr(facts), list(splits)])
     storage.write_run(run_dir, result, tables)
     return run_dir
+
+
+def system_for(config):
+    settings = {
+        key: PurePosixPath(value).name if str(value).startswith("/") else value
+        for key, value in flat_config(config).items()
+        if key not in _NO_SETTINGS and value not in (None, "weighted", "frozen", "none")
+    }
+    chosen = {
+        key: settings.pop(key) for key in ("train.lr", "train.upstream_lr") if key in settings
+    }
+    return {"kind": "trained", "settings": settings, "chosen_on_dev": chosen, "fingerprint": None}
 
 
 def result_for(config, splits, languages, skill):
@@ -94,12 +120,12 @@ def result_for(config, splits, languages, skill):
     name, floor = config["upstream"], 1 / (1 + skill)
     history = [
         {"epoch": n, "train_loss": 1.6 / n, "dev_accuracy": 0.9,
-         "dev_loss": floor + 1.2 / n + n * (0.008 + 0.002 * config["seed"])}
+         "dev_loss": floor + 1.2 / n + n * (0.008 + 0.002 * (config["seed"] or 0))}
         for n in range(1, 21)
     ]  # fmt: skip
     return {
-        "format": storage.FORMAT, "id": digest(config), "run_dir": "/home/someone/runs/x",
-        "created": "2026-01-01T00:00:00Z", "config": config,
+        "format": schema.FORMAT, "id": digest(config), "run_dir": "/home/someone/runs/x",
+        "created": "2026-01-01T00:00:00Z", "config": config, "system": system_for(config),
         "task": {
             "name": config["task"], "decision": "pooled",
             "metrics": {"accuracy": "higher", "macro_f1": "higher"},
@@ -111,13 +137,17 @@ def result_for(config, splits, languages, skill):
             "width": 768, "frames_per_second": 50.0, "precision": "fp32", "bf16_error": None,
         },
         "data": {
-            "name": "prompts", "fingerprint": "d", "languages": list(languages), "audit": {},
+            "name": "prompts", "fingerprint": "d", "languages": list(languages),
+            "audit": {"sizes": [
+                {"split": "train", "language": language, "clips": 60 + (n == 1)}
+                for n, language in enumerate(languages)
+            ]},
             "excluded": {}, "notes": [],
             "splits": {"train": split_facts(clip_table(split="train"))}
             | {split: split_facts(clips) for split, clips in splits.items()},
         },
         "training": {
-            "feed": "pooled", "head_precision": "fp32", "head_fingerprint": None,
+            "feed": "pooled", "head_precision": "fp32",
             "best_epoch": min(history, key=lambda e: e["dev_loss"])["epoch"],
             "dev_loss": floor, "history": history, "layer_weights": {}, "trained_parameters": 3858,
         },
@@ -158,7 +188,7 @@ def demo_runs(folder, seeds=(1, 2)):
         facts = {
             "upstream.parameters": parameters, "upstream.states": states, "cost.seconds": seconds,
             "data.splits.test.speakers_seen_in_train": 30,
-            "data.notes": ["Dev was carved from /home/someone/corpus/train by speaker."],
+            "data.notes": ["Dev was carved from train by speaker."],
             "data.excluded": {"longer than 20 s": 12},
         }  # fmt: skip
         for seed in seeds:

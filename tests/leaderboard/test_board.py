@@ -11,7 +11,6 @@ from lidbench import UserError, leaderboard
 from lidbench.leaderboard.ranking.board import load_board
 from lidbench.leaderboard.ranking.compare import compare
 from lidbench.leaderboard.ranking.overall import Column, overall, superb_scores
-from lidbench.leaderboard.ranking.privacy import without_folders
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site.exports import ranked_rows
 
@@ -145,6 +144,7 @@ def edit_result(run_dir, change):
         lambda run: edit_result(run, lambda r: r["metrics"]["test"].update(accuracy="high")),
         lambda run: edit_result(run, lambda r: r["metrics"]["test"].update(confusion=[])),
         lambda run: edit_result(run, lambda r: r["task"].update(metrics={})),
+        lambda run: edit_result(run, lambda r: r["data"]["audit"].update(sizes=[{}])),
         lambda run: edit_result(run, lambda r: r.update(format=99)),
         lambda run: edit_result(run, lambda r: r["metrics"]["test"].pop("accuracy")),
     ],
@@ -174,21 +174,10 @@ def test_folders_without_runs_are_refused(tmp_path):
         load_board([tmp_path / "typo"])
 
 
-@pytest.mark.parametrize(
-    ("text", "public"),
-    [("/home/a b/m.csv", "m.csv"), ("hf:/models/mine/", "hf:mine/"), ("/data", "data"),
-     ("~/x/up.py:Net", "up.py:Net"), (r"C:\Users\me\m.csv", "m.csv"), ("hf:org/a", "hf:org/a"),
-     ("3 rows of (/a/b/c.csv) and/or more", "3 rows of (c.csv) and/or more"),
-     ("s3prl:x_url:https://me:token@example.org/m.pt?sig=secret", "s3prl:x_url:https://example.org/m.pt"),
-     ("s3prl:x_local:/home/my name/m.pt", "s3prl:x_local:m.pt"),
-     ("https://example.org/a/b", "https://example.org/a/b"), ("</script>", "</script>")],
-)  # fmt: skip
-def test_absolute_paths_lose_their_folders(text, public):
-    assert without_folders(text) == public
-
-
 def test_the_superb_score_reproduces_the_14_published_ones():
-    sources = yaml.safe_load((Path(leaderboard.__file__).parent / "published.yaml").read_bytes())
+    sources = yaml.safe_load(
+        (Path(leaderboard.__file__).parent / "site/published.yaml").read_bytes()
+    )
     tasks = ["mono", "asr", "asr", "lid", "joint", "joint", "joint"]
     errors = []
     tables = [table for source in sources for table in source["tables"]]
@@ -224,12 +213,11 @@ def test_different_models_of_one_name_stay_apart(tmp_path):
     make_run(tmp_path, "fbank", 1)
     for mark in "ab":
         make_run(tmp_path, "best", 3, facts={"upstream.fingerprint": mark})
-        make_run(
-            tmp_path, "step1", 3, candidates=["step1", "step2"], facts={"upstream.candidates": mark}
-        )
-    make_run(
-        tmp_path, "best", 3, seed=2, facts={"upstream.fingerprint": "a", "upstream.variant": 1}
-    )
+        facts = {"upstream.candidates": mark, "upstream.fingerprint": f"step1{mark}"}
+        make_run(tmp_path, "step1", 3, candidates=["step1", "step2"], facts=facts)
+    for seed, signature in ((2, [1.0]), (3, [2.0])):
+        facts = {"upstream.fingerprint": "a", "system.signatures": {"upstream": signature}}
+        make_run(tmp_path, "best", 3, seed=seed, facts=facts)
     assert len(rows_of(tmp_path)) == len(overall(load_board([tmp_path])).scores) == 6
 
 
@@ -290,6 +278,6 @@ def test_runs_with_other_training_compare_on_the_languages_they_share(tmp_path):
 
 def test_a_plugin_head_is_known_by_its_code(tmp_path):
     for seed, (folder, code) in enumerate((("ann", "v1"), ("bo", "v1"), ("ann", "v2"))):
-        facts = {"training.head_fingerprint": code}
+        facts = {"system.fingerprint": code}
         make_run(tmp_path, head=f"/{folder}/head.py:Mine", seed=seed, facts=facts)
     assert sorted(row["seeds"] for row in rows_of(tmp_path)) == [1, 2]

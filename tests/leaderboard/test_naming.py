@@ -1,14 +1,9 @@
-import pytest
-
 from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.privacy import without_folders
 from lidbench.leaderboard.site.build import build_site
 from lidbench.leaderboard.site.details import command
 from lidbench.leaderboard.site.exports import ranked_rows
 
-from .synthetic import make_run
-
-FITTED = {"training.history": [], "training.best_epoch": 0}
+from .synthetic import ABSENT, FITTED, make_run
 
 
 def names(folder):
@@ -34,9 +29,9 @@ def test_names_leave_out_defaults_and_what_follows_from_head_or_tuning(tmp_path)
         tmp_path,
         "b",
         head="ivector",
-        layers="last",
         head_options={"rank": "200"},
         facts=FITTED,
+        train={},
         backend="lr",
     )
     assert names(tmp_path) == {
@@ -48,11 +43,18 @@ def test_names_leave_out_defaults_and_what_follows_from_head_or_tuning(tmp_path)
     }
 
 
-def test_the_layers_of_a_fitted_head_and_the_norm_of_an_upstream_go_without_saying(tmp_path):
-    make_run(tmp_path, "a", head="gmm", facts=FITTED, layers="last", layer_norm=True)
-    make_run(tmp_path, "a", head="gmm", facts=FITTED, layers="weighted", layer_norm=True)
-    make_run(tmp_path, "b", head="gmm", facts=FITTED | {"upstream.states": 1}, layer_norm=False)
-    assert set(names(tmp_path)) == {"a", "a layers=weighted", "b"}
+def test_the_norm_of_an_upstream_and_a_value_given_to_all_go_without_saying(tmp_path):
+    make_run(tmp_path, "a", layer_norm=True, precision="fp32")
+    make_run(tmp_path, "a", layer_norm=True, precision="fp32", layers="3")
+    facts = {"system.settings.precision": ABSENT}
+    make_run(tmp_path, "b", layer_norm=False, precision="fp32", facts=facts)
+    assert set(names(tmp_path)) == {"a", "a layers=3", "b"}
+
+
+def test_a_selection_names_its_candidates_without_their_folders(tmp_path):
+    make_run(tmp_path, "a", candidates=["a", "hf:/home/me/b"])
+    make_run(tmp_path, "c")
+    assert set(names(tmp_path)) == {"a candidates=[a,b]", "c"}
 
 
 def test_epochs_that_differ_are_named(tmp_path):
@@ -63,30 +65,20 @@ def test_epochs_that_differ_are_named(tmp_path):
 
 def test_a_plugin_head_is_known_by_its_code_and_not_its_folder(tmp_path):
     for seed, folder, code in ((1, "/home/a", "x"), (2, "/srv/b c", "x"), (3, "/home/a", "y")):
-        facts = {"training.head_fingerprint": code}
+        facts = {"system.fingerprint": code}
         make_run(tmp_path, "a", head=f"{folder}/mine.py:Head", seed=seed, facts=facts)
     assert sorted(names(tmp_path).values()) == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("text", "public"),
-    [
-        ("hf:/home/me/a@6+hf:/home/me/my models/b@4", "hf:a@6+hf:b@4"),
-        ("/home/me/a.py:A@6+hf:org/b+fbank", "a.py:A@6+hf:org/b+fbank"),
-        ("fbank+/home/my c++/a.py:A", "fbank+a.py:A"),
-    ],
-)
-def test_each_of_several_upstreams_loses_its_folder(text, public):
-    assert without_folders(text) == public
-
-
 def test_a_fitted_head_has_a_page_and_a_command_but_no_learning_rate(tmp_path):
     options = {"head_options": {"gaussians": "64"}, "augmentation": {"musan": "/data/musan"}}
-    make_run(tmp_path / "runs", "a@6+b@4", head="gmm", facts=FITTED, units=None, **options)
+    make_run(
+        tmp_path / "runs", "a@6+b@4", head="gmm", facts=FITTED, units=None, train={}, **options
+    )
     site = build_site([tmp_path / "runs"], tmp_path / "site")
     (page,) = (tmp_path / "site" / "rows").iterdir()
     assert site.rows[0]["lr"] is None
     assert "Loss by epoch" not in page.read_text()
-    words = command(load_board([tmp_path / "runs"]).contests[0].rows[0]).split()
+    words = command(load_board([tmp_path / "runs"]).benchmarks[0].rows[0]).split()
     assert {"upstream=a@6+b@4", "head_options.gaussians=64", "augmentation.musan=musan"} < {*words}
     assert not [word for word in words if word.startswith(("units", "train."))]

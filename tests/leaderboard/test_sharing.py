@@ -12,14 +12,12 @@ import pytest
 
 from lidbench import UserError
 from lidbench._utils.files import write_json
-from lidbench.bench.api.fusion import fuse
 from lidbench.leaderboard.ranking.board import load_board
 from lidbench.leaderboard.ranking.compare import compare
-from lidbench.leaderboard.ranking.privacy import without_folders
+from lidbench.leaderboard.ranking.paths import file_name, key_and_value
 from lidbench.leaderboard.record import layout, storage
 from lidbench.leaderboard.site import output
 from lidbench.leaderboard.site.build import build_site
-from lidbench.leaderboard.site.details import command
 
 from .synthetic import add_attribution, clip_table, make_run
 
@@ -40,46 +38,50 @@ def texts_of(site):
 
 
 @pytest.mark.parametrize("path", PRIVATE)
-@pytest.mark.parametrize("around", ["{}", "hf:{}", "Read {} and more.", "a ('{}')", "key={}"])
+@pytest.mark.parametrize("around", ["{}", "hf:{}", "fbank+{}"])
 def test_no_spelling_of_a_path_names_its_user(path, around):
-    public = without_folders(around.format(path)).lower()
-    assert "zelda" not in public and "hidden" not in public
+    assert key_and_value(f"data={around.format(path)}") == "data=PATH"
+    assert file_name(around.format(path) + "/1.wav") in ("1.wav", "x")
 
 
 def test_no_field_of_a_run_brings_a_path_or_markup_into_the_site(tmp_path):
-    text = "/home/zelda/hidden/<img src=x>\x1b\ud800"
-    label = text[:-1]  # Parquet holds no surrogates
-    columns = {"id": [f"{PRIVATE[n % 13]}/{n}.wav" for n in range(300)], label: [label, "b"] * 150}
-    languages = ("eng", "fra", label)
-    for name in ("fbank", label):
-        clips = clip_table(languages=languages, source=[label, "b"] * 150, **columns)
+    text, path = "<img src=x>\x1b", "/home/zelda/hidden/x"
+    columns = {"id": [f"{PRIVATE[n % 13]}/{n}.wav" for n in range(300)], text: [path, "b"] * 150}
+    languages = ("eng", "/Xam", text)
+    for name in ("fbank", text):
+        clips = clip_table(languages=languages, source=[path, text] * 150, **columns)
         run_dir = make_run(tmp_path / "runs", name, splits={"test": clips}, languages=languages)
         add_attribution(run_dir, 13, 4, languages)
-        rewrite(run_dir / layout.ATTRIBUTION_FILE, lambda found: found | {"target": label})
+        rewrite(run_dir / layout.ATTRIBUTION_FILE, lambda found: found | {"target": text})
         result = storage.read_result(run_dir)
-        keys = ("source", "revision", "licence", "precision")
-        result["upstream"] |= dict.fromkeys(keys, text) | {"pretrained_on": [label]}
+        result["upstream"] |= dict.fromkeys(("revision", "licence", "precision"), text)
+        result["upstream"] |= {"source": f"hf:{path}", "pretrained_on": [text]}
         result["data"] |= {"name": "zelda", "notes": [f"See {text}"], "excluded": {text: 1}}
-        result["task"] |= {"departures": [text], "decision": text}
+        result["task"] |= {"departures": [text, f"augmentation.musan={path}"], "decision": text}
         result["config"] |= {"data": "/home/zelda/manifest.csv", "mono": text, "seed": [text]}
-        result["config"] |= {"head": f"{text}.py:Head", "head_options": {"table": text}}
+        result["config"] |= {"head": f"{path}.py:Head", "head_options": {"table": path}}
+        result["config"] |= {"upstream": f"hf:{path}", "test_sets": {"radio": path}, "out": path}
+        result["system"]["settings"] |= {"head": "x.py:Head", "head_options.table": text}
         result["environment"] = {"hardware": text, "versions": {text: text}}
         (run_dir / layout.RESULT_FILE).write_text(json.dumps(result))
     site = build_site([tmp_path / "runs"], tmp_path / "site")
     assert len(site.rows) == 2
-    for path, published in texts_of(tmp_path / "site").items():
-        assert "zelda" not in published.lower() and "\x1b" not in published, path
+    for file, published in texts_of(tmp_path / "site").items():
+        assert "zelda" not in published.lower() and "\x1b" not in published, file
         assert str(tmp_path) not in published
-        if path.suffix in (".html", ".svg", ".tex"):
-            assert "<img" not in published, path
-        if path.suffix == ".svg":
+        assert ">/Xam<" in published or file.parent.name != "rows"
+        if file.suffix in (".html", ".svg", ".tex"):
+            assert "<img" not in published, file
+        if file.suffix == ".svg":
             ElementTree.fromstring(published)
 
 
 def test_a_received_config_puts_no_option_or_shell_line_into_the_command(tmp_path):
     added = {"--trust": 1, "Slurm": {"setup": ["touch x"]}, "Launcher": "slurm"}
-    make_run(tmp_path, "a\rb", **added)
-    shown = command(load_board([tmp_path]).contests[0].rows[0])
+    make_run(tmp_path / "runs", "a\rb", **added)
+    build_site([tmp_path / "runs"], tmp_path / "site")
+    (page,) = (tmp_path / "site" / "rows").iterdir()
+    shown = page.read_bytes().decode().partition("<code>")[2].partition("</code>")[0]
     assert not [part for part in ("trust", "touch", "slurm", "\r") if part in shown]
 
 
@@ -144,13 +146,19 @@ def test_a_split_name_leads_nowhere_outside_the_folder(tmp_path):
     for splits in (result["metrics"], result["data"]["splits"]):
         splits[name] = splits.pop("test")
     write_json(run_dir / layout.RESULT_FILE, result)
-    for opened in (fuse, lambda run: compare(run, run), lambda run: load_board([run])):
-        with pytest.raises(UserError, match="no split can be named"):
+    for opened in (
+        storage.read_result,
+        lambda run: compare(run, run),
+        lambda run: load_board([run]),
+    ):
+        with pytest.raises(UserError, match="is damaged"):
             opened(run_dir)
     assert (tmp_path / "marker.parquet").read_bytes() == before
 
 
 def test_a_fusion_copies_no_linked_file_and_a_pipe_is_not_waited_for(tmp_path):
+    from lidbench.bench import fuse
+
     run_dir, private = with_dev(tmp_path / "runs"), tmp_path / "private.txt"
     private.write_text("made-up secret")
     for name in (layout.WEIGHTS_FILE, layout.CONFIG_FILE, "summaries/extra.json"):
@@ -192,8 +200,7 @@ def test_a_run_that_also_transcribes_is_paired_on_what_both_hold(tmp_path):
 @pytest.mark.parametrize(
     "text",
     ["हिन्दी/उर्दू/मराठी", "ลาวใต้/ไทย/เขมร", "cafe\u0301/bar/street", "50%/25%/25%", "C++/CUDA/Metal",
-     "/a/", "/θ/-fronting", "/r/-/l/ merger", "/ai/ or /au/", "/ none / other"],
+     "/a/", "/θ/-fronting", "/r/-/l/ merger", "/ai/ or /au/", "/ none / other", "/Xam", "hf:org/a"],
 )  # fmt: skip
-def test_text_with_slashes_is_kept_and_hides_no_path(text):
-    assert without_folders(text) == text
-    assert "zelda" not in without_folders(f"{text} /mnt/zelda/x")
+def test_text_with_slashes_is_kept(text):
+    assert file_name(text) == text

@@ -15,9 +15,10 @@ from helpers import tone, write_audio
 
 from lidbench import UserError
 from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site import build as site
 from lidbench.leaderboard.site.build import build_site
-from lidbench.leaderboard.site.charts import contest_charts
+from lidbench.leaderboard.site.charts import benchmark_charts
 from lidbench.tasks import audio
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
@@ -106,8 +107,8 @@ def test_the_command_holds_the_chosen_config_as_text(tmp_path):
     build_site([tmp_path / "runs"], tmp_path / "site")
     command = re.search("<code>(.*)</code>", only_row_page(tmp_path / "site"), re.DOTALL)[1]
     assert shlex.split(html.unescape(command).replace("\\\n", "")) == [
-        "lidbench", "run", "task=lid", "data=manifest.csv", "upstream=it's $(x)",
-        "layers=weighted", "tuning=frozen", "head=linear", "seed=1", "train.lr=0.003",
+        "lidbench", "run", "task=lid", "data=PATH", "upstream=it's $(x)",
+        "head=linear", "seed=1", "train.lr=0.003",
         "train.sizes=[1,2]", "layer_norm=true",
     ]  # fmt: skip
 
@@ -212,7 +213,7 @@ def test_a_scale_curve_keeps_one_head(tmp_path):
     make_run(tmp_path, "a", 1.5)
     make_run(tmp_path, "a", 9.0, head="ecapa")
     board = load_board([tmp_path])
-    (curve,) = list(contest_charts(board.contests[0], board))[-1].series
+    (curve,) = list(benchmark_charts(board.benchmarks[0], board))[-1].series
     assert len(curve.points) == 2
     assert curve.points[0].value < curve.points[1].value < 90
 

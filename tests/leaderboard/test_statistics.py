@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import expit
 
 from lidbench.leaderboard.record import storage
-from lidbench.tasks.metrics import statistics
+from lidbench.tasks.metrics import METRICS, compute_metrics, jackknife, statistics
 from lidbench.tasks.metrics.scores import Scores
 
 from .synthetic import LANGUAGES, clip_table, made_up_scores
@@ -14,7 +14,7 @@ from .synthetic import LANGUAGES, clip_table, made_up_scores
 def accuracy(group, *correct_by_seed):
     ones = np.ones(len(group))
     found = [statistics.leave_one_out(group, 0 * group, hit, ones) for hit in correct_by_seed]
-    return statistics.estimate("accuracy", *zip(*found, strict=True), clips=len(group))
+    return statistics.estimate(found, len(group), is_proportion=True)
 
 
 def speakers(rng, unequal):
@@ -62,7 +62,7 @@ def test_a_mean_gets_the_textbook_interval_and_paired_test():
     group, estimates = np.arange(25), []
     for values in (a, b):
         value, left_out = statistics.leave_one_out(group, 0 * group, values, np.ones(25))
-        estimates.append(statistics.estimate("error", [value], [left_out], 25))
+        estimates.append(statistics.estimate([(value, left_out)], 25, is_proportion=False))
     tests, paired = statistics.differences(estimates), stats.ttest_rel(a, b)
     assert statistics.interval(estimates[0]) == pytest.approx(
         stats.ttest_1samp(a, 0).confidence_interval()
@@ -108,12 +108,12 @@ def test_holm_and_rank_ranges_by_hand():
 )
 def test_the_jackknife_equals_scoring_without_each_speaker(metric):
     # In 7 speakers, three are alone in their language; the costs need every language to stay.
-    clips = clip_table(90, 7 if metric in statistics.PROPORTIONS else 12)
+    clips = clip_table(90, 7 if METRICS[metric].is_proportion else 12)
     table = storage.score_table(clips, made_up_scores(clips, 1.0), LANGUAGES)
     group = table["speaker"].rank("dense").to_numpy().astype(int) - 1
-    value, left_out = Scores(table, LANGUAGES).jackknife(metric, group)
-    assert value == pytest.approx(storage.summarise(table, LANGUAGES)[metric])
-    without = [storage.summarise(table.filter(group != g), LANGUAGES) for g in np.unique(group)]
+    value, left_out = jackknife(metric, Scores(table, LANGUAGES), group)
+    assert value == pytest.approx(compute_metrics(table, LANGUAGES)[metric])
+    without = [compute_metrics(table.filter(group != g), LANGUAGES) for g in np.unique(group)]
     assert left_out == pytest.approx([metrics[metric] for metrics in without])
 
 

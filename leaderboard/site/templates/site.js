@@ -29,7 +29,7 @@ function sortRows(table, header) {
 }
 
 for (const table of all("table[data-sortable], table[data-limit]")) {
-  const filter = table.closest(".contest")?.querySelector("input");
+  const filter = table.closest(".benchmark")?.querySelector("input");
   const limit = Number(table.dataset.limit ?? 15);
   const more = Object.assign(document.createElement("button"), { type: "button", className: "more" });
   const status = Object.assign(document.createElement("p"), { className: "note", role: "status" });
