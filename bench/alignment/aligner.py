@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ... import UserError, upstreams
+from ... import UserError
 from ...tasks.lyrics.text import Word
 from ..config.keys import Align
-from .acoustic import AcousticModel, Checkpoint, Clip, windows
+from .acoustic import AcousticModel, Clip, windows
 from .activity import Span, levels_db, regions
 from .anchors import order_gain, place_words
 from .evidence import gather_evidence
@@ -37,24 +37,12 @@ class Alignment(NamedTuple):
 
 
 class Aligner:
-    def __init__(
-        self, options: Align, upstream: str, precision: str, device: torch.device, trust: bool
-    ) -> None:
-        """With `options.run`, `upstream` is empty or says where that run's upstream lies now."""
-        self._is_segmented = options.segment is not False
+    def __init__(self, recogniser: Any, name: str, options: Align, device: torch.device) -> None:
+        self._is_segmented = options.segment
         self._separator = Separator(options.separate, device) if options.separate else None
-        if options.run:
-            from ..ctc.recogniser import open_recogniser
-
-            overrides = {"device": str(device)} | ({"upstream": upstream} if upstream else {})
-            self.recogniser = open_recogniser(Path(options.run), trust, overrides)
-        else:
-            self.recogniser = Checkpoint(upstreams.resolve(upstream), precision, device)
-        self.model = AcousticModel(self.recogniser)
+        self.recogniser, self.model = recogniser, AcousticModel(recogniser)
         if not any(map(str.isalpha, self.model.alphabet)):
-            raise UserError(
-                f"{options.run or upstream} writes no letters. Use a run of an ASR task."
-            )
+            raise UserError(f"{name} writes no letters. Use a run of an ASR task.")
 
     def align(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> Alignment:
         """Times are seconds from the start of the clip."""

@@ -53,7 +53,7 @@ def new(
 def check(name: str, device: str = "auto", precision: str = "auto", as_json: Json = False) -> None:
     """Test an upstream against the contract. Exits with 1 if it fails."""
     from ...upstreams import check
-    from ..training.ranks import choose_device
+    from ..ranks import choose_device
 
     def work() -> dict[str, Any]:
         findings = check.check(name, str(choose_device(device)), precision)

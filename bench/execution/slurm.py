@@ -54,7 +54,8 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
     try:
         arrays = []
         for stage in plan.stages():
-            name, before = stage.cells[0].card.name, []
+            config = stage.cells[0].config
+            name, before = (config.card or config.head_spec).name, []
             if stage.extraction:
                 before = _submit(plan, f"extract-{name}", [stage.extraction], [], submitted)
             jobs = stage.training

@@ -58,7 +58,7 @@ def claim_stores(cache: FeatureCache, requests: Sequence[FeedRequest]) -> list[S
             raise UserError(f"{_why_unserved(cache, spec, request.config)} Or use feed=auto.")
     for why in dict.fromkeys(_why_unserved(cache, *pair) for pair in unserved.items()):
         say(f"{why} Until then the upstream runs in every epoch.")
-    return [stores[spec] if spec else None for spec in needs]
+    return [stores[spec] if spec else None for spec in specs]
 
 
 def _why_unserved(cache: FeatureCache, spec: StoreSpec, config: Config) -> str:

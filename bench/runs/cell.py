@@ -106,7 +106,7 @@ class Cell:
 
     @property
     def needs_signatures(self) -> bool:
-        """Whether only running its upstream and head shows which finished runs are of this system."""
+        """Whether only running its upstream and head shows which runs are of this system."""
         return not self.signatures and any(run["system"].get("signatures") for run in self.runs())
 
     def read_signatures(self) -> None:

@@ -14,7 +14,7 @@ _PROBE_FRAMES = (24, 31, 40, 27, 36, 29)
 
 
 def signature(values: Tensor) -> list[float]:
-    """Sums with random signs, which keep distances (a count sketch). Large values are compressed."""
+    """Sums with random signs, which keep distances (a count sketch). asinh tames large values."""
     flat = values.detach().flatten().double().nan_to_num().asinh().numpy()
     rows = np.pad(flat, (0, -len(flat) % _SIZE)).reshape(-1, _SIZE)
     signs = 2 * np.random.RandomState(0).randint(2, size=rows.shape) - 1  # a frozen stream

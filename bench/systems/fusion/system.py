@@ -32,7 +32,7 @@ class Fusion(System):
     def __init__(self, members: Sequence[Member]) -> None:
         self._members, self._results = members, [member.result for member in members]
         self.name = str(fusion_name([upstream_of(result)["name"] for result in self._results]))
-        # Manifests of the same clips may differ in naming speakers; the one that tells most is kept.
+        # Manifests of the same clips may differ in naming speakers; the most telling is kept.
         self.base = max(members, key=lambda m: m.dev_facts["speakers_seen_in_train"])
         self.data = TaskData.without_clips(self._data_facts(), None)
         # A fusion is worth nothing without its members, so their cost is its own.

@@ -14,6 +14,6 @@ class Chance(System):
 
     def log_probabilities(self, windows: Windows, rows: np.ndarray) -> np.ndarray:
         size, clips = len(self.data.languages), windows.clips[windows.clip[rows]]
-        spans = clips.select("content", "start_sample").iter_rows()
-        guesses = [xxhash.xxh3_64_intdigest(str(span), self.config.seed) % size for span in spans]
+        spans = map(str.encode, map(str, clips.select("content", "start_sample").iter_rows()))
+        guesses = [xxhash.xxh3_64_intdigest(span, self.config.seed) % size for span in spans]
         return 1e-5 * np.eye(size)[guesses] - np.log(size)
