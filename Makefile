@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slurm lint
+.PHONY: demo docs test test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/lidbench demo
+
+# The manual's tables of keys come from bench/config/keys.py.
+docs: .venv/installed
+	$(BIN)/python -m lidbench.bench.config.manual docs/configuration.md
 
 # One thread for each of the two workers: tiny models gain nothing from more.
 test: .venv/installed

@@ -38,6 +38,7 @@ from lidbench.bench.api import experiments as api
 from lidbench.bench.execution import closing, job, local
 from lidbench.bench.features import extraction, store
 from lidbench.bench.runs.status import statuses
+from lidbench.bench.systems import network_runner
 from lidbench.bench.training import learner, loop
 from lidbench.upstreams import upstream
 
@@ -49,10 +50,10 @@ PHASES = {
     "planning": (api, "make_plan"),
     "extraction": (extraction, "encode"),
     "writing shards": (store.Store, "flush"),
-    "training": (loop._Loop, "training_step"),
+    "training": (loop.Trainer, "training_step"),
     "checkpointing": (learner.Learner, "save"),
-    "scoring": (job, "score"),
-    "writing results": (job, "write_results"),
+    "scoring": (network_runner.NetworkRunner, "score"),
+    "writing results": (job, "write_cell"),
     "building the site": (closing, "build_site"),
 }
 NAMES = [*PHASES, "between phases"]

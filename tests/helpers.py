@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import soundfile
 
@@ -56,6 +57,33 @@ def toy_manifest(folder, **options):
     return write_rows(folder / "manifest.csv", toy_rows(folder, **options))
 
 
+def small_corpus(folder):
+    """The manifest of one second each of a few demo clips, with made-up texts and lyrics."""
+    (folder / "song.txt").write_text("abba ba\nbab\n", "utf-8")
+    words = enumerate(["abba", "ba", "bab"], 1)
+    timings = [{"word": word, "start": n / 4, "end": (n + 1) / 4} for n, word in words]
+    write_rows(folder / "words.csv", timings)
+    clips = pl.read_csv(DEMO / "manifest.csv").filter(
+        pl.col("split").is_in(["train", "dev", "test"])
+    )
+    rank = pl.int_range(pl.len()).over("split", "language")
+    clips = clips.sort("path").filter(rank < pl.when(split="train").then(4).otherwise(2))
+    rows = [
+        {"path": DEMO / path, "language": language, "split": split, "start": 0.25, "end": 1.25}
+        | {"text": f"a {language}", "lyrics": "song.txt", "words": "words.csv"}
+        for path, language, split in clips.select("path", "language", "split").iter_rows()
+    ]
+    return write_rows(folder / "manifest.csv", rows)
+
+
+def contents(folder):
+    """The bytes of every file of the runs in a folder, by its relative path."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {
+        p.relative_to(folder): p.read_bytes() for p in files if not {".cells", "site"} & {*p.parts}
+    }
+
+
 def demo_waves(count):
     """Real speech clips of unequal length."""
     import torch
@@ -81,7 +109,5 @@ def spy(name):
 
 
 def log_probabilities(result, split="test"):
-    import polars as pl
-
     table = pl.read_parquet(Path(result["run_dir"], "scores", f"{split}.parquet"))
     return table.select("^logp_.*$").to_numpy()

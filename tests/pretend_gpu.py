@@ -89,22 +89,11 @@ class Literals(TorchFunctionMode):
 
 @contextmanager
 def pretend_gpu(monkeypatch):
-    """Within the block, lidbench chooses `GPU` and Lightning trains on it."""
-    import lightning
-    from lightning.pytorch.accelerators import CPUAccelerator
-    from lightning.pytorch.strategies import SingleDeviceStrategy
-
-    trainer, autocast, adam = lightning.Trainer, torch.autocast, import_module("torch.optim.adam")
-
-    def on_gpu(**options):
-        strategy = SingleDeviceStrategy(GPU)
-        return trainer(**options | {"accelerator": "cpu", "strategy": strategy})
-
+    """Within the block, lidbench chooses `GPU`."""
+    autocast, adam = torch.autocast, import_module("torch.optim.adam")
     with monkeypatch.context() as patch, Literals(), Operations():
-        for module in ("training.ranks", "runs.restore"):
+        for module in ("ranks", "systems.restore"):
             patch.setattr(f"lidbench.bench.{module}.choose_device", lambda name: GPU)
-        patch.setattr(lightning, "Trainer", on_gpu)
-        patch.setattr(CPUAccelerator, "setup_device", lambda *_: None)
         patch.setattr(torch, "autocast", lambda _, *rest, **keys: autocast("cpu", *rest, **keys))
         patch.setattr(torch, "is_autocast_enabled", lambda _=None: False)
         patch.setattr(adam, "_device_dtype_check_for_fused", lambda *_, **__: None)

@@ -4,21 +4,26 @@ The files that they name are stand-ins, Hub checkpoints are tiny, and training i
 """
 
 import glob
+import json
+import os
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 import sys
 import tomllib
 import webbrowser
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
 import torch
 import typer
 import yaml
-from helpers import tone, toy_manifest
+from helpers import log_probabilities, tone, toy_manifest
+from sklearn.metrics import top_k_accuracy_score
 from stand_ins import ENCODER, provide, write_text
 from tiny_models import save_recogniser, save_tiny
 
@@ -27,8 +32,8 @@ from lidbench.bench import run, sweep
 from lidbench.bench.api import experiments as api
 from lidbench.bench.cli import app, main
 from lidbench.bench.config.arguments import gather, packaged_configs
-from lidbench.bench.config.keys import Config
-from lidbench.bench.config.settings import flatten
+from lidbench.bench.config.keys import KEYS
+from lidbench.bench.config.manual import with_tables
 from lidbench.bench.execution import local
 from lidbench.bench.execution.grid import expand_grid
 from lidbench.tasks.manifest.reader import read_manifest
@@ -37,6 +42,7 @@ from lidbench.upstreams.sources import hub
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTENDING = ROOT / "docs" / "extending.md"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 UNFENCED = re.compile(r"`(lidbench\s[^`]*)`|^ {4}((?:lidbench|python|make) .*)$", re.MULTILINE)
@@ -178,7 +184,7 @@ RUNNERS = {
 def shortened(*arguments):
     """The settings must be valid as written before any is replaced."""
     settings = gather(*arguments)
-    if expand_grid(settings).configs[0][0].scores_lyrics:
+    if expand_grid(settings).configs[0][0].task_spec.annotations:
         return settings
     return settings | SHORTER | {key: SMALLER[key] for key in SMALLER if key in settings}
 
@@ -211,12 +217,54 @@ def reader(checkpoints, monkeypatch):
     monkeypatch.setattr(webbrowser, "open", lambda address: True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != EXTENDING], ids=lambda page: page.name
+)
 def test_the_examples_run(page, reader, subtests):
     for kind, text in examples_of(page):
         with subtests.test(text):
             assert kind in RUNNERS, "Name the block's language."
             RUNNERS[kind](text)
+
+
+def test_the_extending_page_adds_each_part_with_one_file(toy, tmp_path):
+    """Its files go into a copy of the package, which its commands then use."""
+    package = tmp_path / "copy" / "lidbench"
+    for folder in ("_utils", "bench", "leaderboard", "tasks", "upstreams"):
+        shutil.copytree(ROOT / folder, package / folder, ignore=shutil.ignore_patterns("demo"))
+    for name in ("__init__.py", "__main__.py"):
+        shutil.copy(ROOT / name, package)
+    shutil.copytree(toy.parent, tmp_path, dirs_exist_ok=True)
+    commands = []
+    for kind, text in examples_of(EXTENDING):
+        if kind == "python":
+            name = text.partition("\n")[0].removeprefix("# ")
+            if name == "bench/config/keys.py":  # its line goes at the end of `Train`
+                marker, source = "\n\n@dataclass\nclass Window", (package / name).read_text()
+                text = source.replace(marker, text.partition("    ...\n")[2] + marker)
+            write_text(package / name if "/" in name else Path(name), text)
+        elif kind == "sh" and text.startswith("lidbench"):
+            commands.append([*shlex.split(text)[1:], "--json"])
+    script = f"""from lidbench.bench.cli import app
+for words in {commands}:
+    assert not app(words, standalone_mode=False)
+    print("\\0")"""
+    environment = os.environ | {"PYTHONPATH": str(package.parent)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    metric, task, head, objective, system, key, board = map(json.loads, printed.split("\0")[:-1])
+
+    scores = pl.read_parquet(Path(metric["run_dir"], "scores", "test.parquet"))
+    expected = top_k_accuracy_score(scores["language"], log_probabilities(metric), k=2)
+    assert metric["metrics"]["test"]["top_2_accuracy"] == pytest.approx(expected)
+    assert task["task"]["metrics"] == {"top_2_accuracy": "higher", "cavg": "lower"}
+    assert task["config"]["window"]["eval_seconds"] == 3
+    assert head["metrics"]["test"]["accuracy"] == objective["metrics"]["test"]["accuracy"] == 1
+    assert objective["training"]["feed"] == "live"
+    assert (system["system"]["kind"], "training" in system) == ("training-free", False)
+    assert key["system"]["settings"]["train.label_smoothing"] == 0.1
+    assert key["id"] != metric["id"]
+    assert {row["metric"] for row in board["rankings"]} == {"accuracy", "top_2_accuracy"}
+    assert len(board["rankings"]) == 6
 
 
 def test_no_exception_outlives_its_example():
@@ -232,9 +280,13 @@ def test_packaged_configs_in_the_manual_resolve(name):
     assert expand_grid(gather([name], {"data": "corpus.csv"} | needs.get(name, {}))).configs
 
 
-def test_every_key_is_documented():
+def test_every_key_is_in_the_manual_the_help_and_the_docstrings(capsys):
     text = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    assert [key for key in flatten(asdict(Config())) if f"`{key}`" not in text] == []
+    assert text == with_tables(text), "Run `make docs`."
+    with pytest.raises(SystemExit):
+        main(["run", "--help"])
+    places = text, capsys.readouterr().out, run.__doc__, sweep.__doc__
+    assert [name for name in KEYS for place in places if name not in place] == []
 
 
 def anchors_of(page):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -12,10 +13,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
-    "upstreams": set(),
-    "tasks": set(),
-    "leaderboard": {"tasks"},
-    "bench": {"upstreams", "tasks", "leaderboard"},
+    "_utils": set(),
+    "upstreams": {"_utils"},
+    "tasks": {"_utils"},
+    "leaderboard": {"_utils", "tasks"},
+    "bench": {"_utils", "upstreams", "tasks", "leaderboard"},
 }
 
 
@@ -75,19 +77,20 @@ def layers_of_bench():
     return {name: int(layer) for layer, names in rows for name in re.findall(r"`(\w+)", names)}
 
 
-def test_imports_within_bench_go_to_lower_layers():
+def test_imports_within_bench_never_go_up_a_layer_or_round_in_a_circle():
     layer, bench = layers_of_bench(), ROOT / "bench"
     paths = [path for path in bench.rglob("*.py") if path != bench / "__init__.py"]
     part_of = {path: path.relative_to(bench).with_suffix("").parts[0] for path in paths}
     assert set(layer) == set(part_of.values())
-    upward = {
-        f"{path.relative_to(ROOT)} imports {name}"
+    imports = {
+        (part, used, path)
         for path, part in part_of.items()
         for name in imports_of(path)
         for used in re.findall(r"^(?:lidbench\.)?bench\.(\w+)", name)
-        if used != part and layer[used] >= layer[part]
+        if used != part
     }
-    assert sorted(upward) == []
+    assert [(path, used) for part, used, path in imports if layer[used] > layer[part]] == []
+    TopologicalSorter({part: {b for a, b, _ in imports if a == part} for part in layer}).prepare()
 
 
 def test_every_imported_library_is_required_or_in_an_extra_for_users():

@@ -12,8 +12,9 @@ from tiny_models import save_tiny
 
 from lidbench.bench import attribute, run
 from lidbench.bench.attribution import gradients, probes
-from lidbench.bench.heads.downstream import System
-from lidbench.bench.runs.restore import restore
+from lidbench.bench.features.states import States
+from lidbench.bench.objectives.classification import Classification
+from lidbench.bench.systems.restore import restore
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 10, "train.batch_size": 8, "train.lr": 0.01}
 
@@ -50,48 +51,46 @@ def test_a_head_without_gradients_gets_ablation_alone(head, toy):
 
 
 @pytest.fixture
-def system(toy):
+def model(toy):
     folder = run(QUICK, data=toy, head=spy("Dropped"), layer_norm=False)["run_dir"]
-    return restore(Path(folder), {}, trust=True).learner.system
+    return restore(Path(folder), {}, trust=True).model
 
 
-def integral(system, values):
-    with gradients.exact(system):
-        terms = gradients.terms_of(system, values)
-        return gradients.over_states(system, terms, [12, 8], torch.tensor([0, 2])).attributions
+def integral(model, values):
+    states, labels = States(values, [12, 8], model.indices), torch.tensor([0, 2])
+    with gradients.exact(model):
+        return gradients.over_states(model, Classification(None), states, labels).attributions
 
 
-def test_gates_give_what_captum_gives_on_the_states_themselves(system):
+def test_gates_give_what_captum_gives_on_the_states_themselves(model):
     values = torch.randn(3, 20, 12, generator=torch.Generator().manual_seed(0))
 
     def target(states):
-        logits = system.classify(torch.tensordot(system.layer_weights, states[0], 1), [12])
+        logits = model.head([torch.tensordot(model.layer_weights, states[0], 1)])
         return logits[:, 0] - logits.mean(dim=1)
 
-    with gradients.exact(system):
+    with gradients.exact(model):
         direct = IntegratedGradients(target).attribute(values[None, :, :12], internal_batch_size=1)
-    np.testing.assert_allclose(integral(system, values)[0], direct.sum((0, 2, 3)), atol=5e-3)
+    np.testing.assert_allclose(integral(model, values)[0], direct.sum((0, 2, 3)), atol=5e-3)
 
 
-def test_scaling_a_state_and_compensating_in_the_mix_keeps_its_share(system):
+def test_scaling_a_state_and_compensating_in_the_mix_keeps_its_share(model):
     values = torch.randn(3, 20, 12, generator=torch.Generator().manual_seed(0))
-    before, weights = integral(system, values), system.layer_weights.detach().clone()
+    before, weights = integral(model, values), model.layer_weights.detach().clone()
     scales = torch.tensor([1.0, 100.0, 1.0])
     with torch.no_grad():
-        system.mix -= scales.log()
+        model.mix -= scales.log()
         # The softmax renormalises the other weights too, which the head's first layer undoes.
-        system.head.frames[0].weight *= (weights / scales).sum()
-    assert system.layer_weights[1] < weights[1] / 10
-    np.testing.assert_allclose(integral(system, values * scales[:, None, None]), before, atol=1e-4)
+        model.head.frames[0].weight *= (weights / scales).sum()
+    assert model.layer_weights[1] < weights[1] / 10
+    np.testing.assert_allclose(integral(model, values * scales[:, None, None]), before, atol=1e-4)
 
 
-def test_the_largest_forward_batch_does_not_grow_with_the_steps(system, monkeypatch):
-    sizes, classify = [], System.classify
-    monkeypatch.setattr(
-        System, "classify", lambda s, m, n: sizes.append(len(m)) or classify(s, m, n)
-    )
+def test_the_largest_forward_batch_does_not_grow_with_the_steps(model, monkeypatch):
+    sizes = []
+    model.head.register_forward_pre_hook(lambda _, inputs: sizes.append(sum(map(len, inputs[0]))))
     monkeypatch.setattr(gradients, "_FIRST_STEPS", 256)
-    integral(system, torch.randn(3, 20, 12))
+    integral(model, torch.randn(3, 20, 12))
     assert (len(sizes) > 256, max(sizes)) == (True, 20)
 
 

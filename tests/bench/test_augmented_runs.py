@@ -6,12 +6,11 @@ import pytest
 import torch
 from helpers import log_probabilities, spy, tone, write_audio
 
-from lidbench.bench import attribute, predict, run, sweep
+from lidbench.bench import attribute, downstream, predict, run, sweep
 from lidbench.bench.config.arguments import gather
 from lidbench.bench.config.resolution import resolve
-from lidbench.bench.heads import downstream as system
 from lidbench.bench.heads.masking import spec_augment
-from lidbench.bench.runs.cell import experiment
+from lidbench.bench.runs.identity import system_facts
 from lidbench.leaderboard.ranking.rows import to_rows
 from lidbench.leaderboard.ranking.runs import load_runs
 
@@ -87,7 +86,7 @@ def test_attribution_reads_no_copies(toy, seen):
 def test_keys_without_effect_make_no_second_run(base, idle):
     base = base | {"data": "corpus.csv", "upstream": "fbank"}
     plain, spelled = resolve(gather([base], {})), resolve(gather([base], {"augmentation": idle}))
-    assert (experiment(plain), plain.data_spec) == (experiment(spelled), spelled.data_spec)
+    assert (system_facts(plain), plain.data_spec) == (system_facts(spelled), spelled.data_spec)
 
 
 def test_specaugment_hides_two_stretches_and_two_bands_behind_the_mean():
@@ -111,7 +110,7 @@ def test_specaugment_hides_two_stretches_and_two_bands_behind_the_mean():
 
 def test_specaugment_masks_only_training_batches_and_follows_the_seed(toy, monkeypatch):
     masked = []
-    monkeypatch.setattr(system, "spec_augment", lambda c: masked.extend(c) or spec_augment(c))
+    monkeypatch.setattr(downstream, "spec_augment", lambda c: masked.extend(c) or spec_augment(c))
     keys = QUICK | {"data": toy, "augmentation.specaugment": True}
     result = run(keys)
     predict(result["run_dir"], toy.parent / "deu/test0.wav")

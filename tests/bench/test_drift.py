@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from helpers import DEMO, spy, write_rows
+from helpers import small_corpus, spy
 from tiny_models import save_recogniser, save_tiny
 
 from lidbench.bench import fuse, run
@@ -65,23 +65,8 @@ FUSIONS = {"calibrated": ["gmm"], "fused": ["gmm", "linear"]}
 
 @pytest.fixture(scope="module")
 def run_kind(tmp_path_factory):
-    """Runs on the first second of a few demo clips, each with a made-up text."""
     folder = tmp_path_factory.mktemp("drift")
-    (folder / "song.txt").write_text("abba ba\nbab\n", "utf-8")
-    words = enumerate(["abba", "ba", "bab"], 1)
-    timings = [{"word": word, "start": n / 4, "end": (n + 1) / 4} for n, word in words]
-    write_rows(folder / "words.csv", timings)
-    clips = pl.read_csv(DEMO / "manifest.csv").filter(
-        pl.col("split").is_in(["train", "dev", "test"])
-    )
-    rank = pl.int_range(pl.len()).over("split", "language")
-    clips = clips.sort("path").filter(rank < pl.when(split="train").then(4).otherwise(2))
-    rows = [
-        {"path": DEMO / path, "language": language, "split": split, "start": 0.25, "end": 1.25}
-        | {"text": f"a {language}", "lyrics": "song.txt", "words": "words.csv"}
-        for path, language, split in clips.select("path", "language", "split").iter_rows()
-    ]
-    data = write_rows(folder / "manifest.csv", rows)
+    data = small_corpus(folder)
     save_recogniser(folder / "recogniser")
     models = {"tiny": save_tiny(folder / "tiny"), "recogniser": f"hf:{folder / 'recogniser'}"}
 

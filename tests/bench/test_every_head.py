@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lidbench.bench import attribute, predict, run
 from lidbench.bench.features.states import States
 from lidbench.bench.heads import HEADS
-from lidbench.bench.runs.restore import restore
+from lidbench.bench.systems.restore import restore
 
 SMALL, TWO = {"channels": 16, "pooled_channels": 16, "embedding_size": 8}, {"gaussians": 2}
 KEYS = {
@@ -51,7 +51,7 @@ def upstream(request, tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("model"), **settings)
 
 
-@pytest.fixture(scope="module", params=HEADS)
+@pytest.fixture(scope="module", params=[name for name in HEADS if HEADS[name].is_network])
 def restored(request, upstream, few, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs")
     keys = {"head": request.param, "precision": "fp32", "train.epochs": 1}
@@ -63,11 +63,9 @@ def restored(request, upstream, few, tmp_path_factory):
 
 def outputs(restored, waves):
     """Each wave's logits, or a CTC head's log-probabilities of each frame."""
-    system = restored.learner.system
+    system = restored.model
     clips = restored.upstream(waves, system.indices)
     states = States(torch.cat(clips, dim=1), [clip.shape[1] for clip in clips], system.indices)
-    if restored.config.head == "ctc":
-        return system.emit(system.mixed(states), states.lengths)
     return list(system(states))
 
 
@@ -82,7 +80,7 @@ def test_batches_of_one_and_sixteen_give_the_same_logits(restored):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_silent_constant_and_tiny_clips_give_finite_logits_and_gradients(restored, training):
-    system = restored.learner.system
+    system = restored.model
     waves = [torch.full((size,), level) for size in (1, 399, 400, 8000) for level in (0.0, 0.25)]
     trained = [parameter for parameter in system.parameters() if parameter.requires_grad]
     system.train(training)

@@ -13,7 +13,7 @@ from tiny_models import PRE_NORM, save_tiny
 
 from lidbench import UserError
 from lidbench.bench import run
-from lidbench.bench.heads.downstream import System
+from lidbench.bench.downstream import Downstream
 from lidbench.bench.training import learner as learner_module
 from lidbench.upstreams.upstream import Upstream
 
@@ -32,8 +32,8 @@ def changed(monkeypatch):
     """Returns the names of all the upstream's tensors, and of those that the last run changed."""
     watched, build = {}, learner_module.Learner.__init__
 
-    def building(self, config, head, upstream, num_classes):
-        build(self, config, head, upstream, num_classes)
+    def building(self, config, upstream, data):
+        build(self, config, upstream, data)
         watched.update(
             upstream=upstream, before={k: v.clone() for k, v in upstream.state_dict().items()}
         )
@@ -77,18 +77,18 @@ def test_one_step_changes_exactly_the_promised_tensors(
 
 
 def test_modes_follow_the_phase_and_the_warm_up(toy, tmp_path, monkeypatch):
-    modes, forward, classify = [], Upstream.forward, System.forward
+    modes, forward, classify = [], Upstream.forward, Downstream.forward
 
     def encoding(self, *arguments):
         modes[:] = [*modes, [self.training]]
         return forward(self, *arguments)
 
-    def classifying(self, states):
+    def classifying(self, *arguments):
         modes[-1].append(self.training)
-        return classify(self, states)
+        return classify(self, *arguments)
 
     monkeypatch.setattr(Upstream, "forward", encoding)
-    monkeypatch.setattr(System, "forward", classifying)
+    monkeypatch.setattr(Downstream, "forward", classifying)
     keys = {"data": toy, "upstream": save_tiny(tmp_path / "m"), "train.batch_size": 24}
     scoring, head_only, both = [False, False], [False, True], [True, True]
     for tuning, second in (("frozen", head_only), ("full", both)):

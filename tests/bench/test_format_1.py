@@ -1,26 +1,25 @@
 """Run folders as lidbench 0.1.0 wrote them from the demo corpus. Later versions must open them.
 
 `linear` is fbank with a linear head; `fused` joins it with a narrow ECAPA-TDNN. Only the folders in
-their paths were renamed. Never make them again: a new format gets a fixture of its own.
+their paths were renamed. `format-1-kinds` has the other kinds, on `helpers.small_corpus`.
+ Never make them again: a new format gets a fixture of its own.
 """
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
-from helpers import DEMO
+from helpers import DEMO, contents, small_corpus, tone, write_audio, write_rows
+from tiny_models import save_recogniser
 
 from lidbench import UserError
-from lidbench.bench import run
+from lidbench.bench import attribute, fuse, run
 from lidbench.bench.api.prediction import predict
 from lidbench.bench.config.arguments import gather
-from lidbench.bench.config.resolution import resolve
-from lidbench.bench.config.settings import LOCAL_KEYS
-from lidbench.bench.runs.cell import slot_of
-from lidbench.leaderboard.ranking import rows
+from lidbench.bench.training.loop import Trainer
 from lidbench.leaderboard.ranking.compare import compare
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site.build import build_site
@@ -28,7 +27,7 @@ from lidbench.leaderboard.site.build import build_site
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 LINEAR, FUSED = FIXTURES / "linear", FIXTURES / "fused"
 CLIP = DEMO / "audio" / "eng_bb887bb6fb.opus"
-BASE = {"data": "corpus.csv", "upstream": "fbank"}
+KINDS = FIXTURES.with_name("format-1-kinds")
 
 
 def test_the_leaderboard_gives_the_stored_figures(tmp_path):
@@ -62,21 +61,83 @@ def test_its_config_finds_the_run_again(tmp_path):
     assert again == stored | {"run_dir": str(folder)}
 
 
-def test_a_key_added_since_makes_no_second_row():
-    """If this fails, give the new key the default None, or list its default in `rows.UNSAID`."""
-    stored = storage.read_result(LINEAR)
-    today = asdict(resolve(gather([LINEAR / "config.yaml"], {})))
-    assert rows.system_key(stored | {"config": today}) == rows.system_key(stored)
+@pytest.fixture
+def kinds(tmp_path):
+    """Further format-1 runs in `runs`, and their corpus: the first second of a few demo clips."""
+    shutil.copytree(KINDS, "runs", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+    shutil.copy(KINDS / "plugin.py", ".")
+    return small_corpus(tmp_path)
 
 
-def test_what_goes_without_saying_is_the_default():
-    frozen, full = (
-        rows.flat_config(asdict(resolve(BASE | keys)))
-        for keys in ({}, {"upstream": "hubert-base", "tuning": "full"})
+def test_every_kind_is_ranked_with_its_stored_figures_and_only_true_facts(kinds):
+    rows = build_site([Path("runs")], Path("site")).rows
+    stored = {
+        path.parent.name: json.loads(path.read_bytes()) for path in KINDS.glob("*/result.json")
+    }
+    selected = min(
+        (stored.pop(f"selected-{name}") for name in ("fbank", "fbank-mlsuperb")),
+        key=lambda result: result["training"]["dev_loss"],
     )
-    defaults = full | {key: value for key, value in frozen.items() if value is not None}
-    assert resolve(BASE | {"fusion": rows.UNSAID["fusion"]}).fusion is defaults["fusion"] is None
-    assert {key: defaults[key] for key in rows.UNSAID} | {"fusion": "append"} == rows.UNSAID
+    values = [
+        r["metrics"]["test"][next(iter(r["task"]["metrics"]))] for r in (*stored.values(), selected)
+    ]
+    assert sorted(row["value"] for row in rows) == sorted(values)
+    found = {name: storage.read_result(KINDS / name) for name in stored}
+    assert {name: result["system"]["kind"] for name, result in found.items()} == {
+        "fitted": "fitted", "plugin": "trained", "lyrics": "recogniser"
+    }  # fmt: skip
+    assert "training" not in found["lyrics"] and "history" not in found["fitted"]["training"]
+
+
+@pytest.mark.parametrize("name", ["fitted", "selected-fbank", "lyrics"])
+def test_each_kind_is_found_again_under_any_folder_name(name, kinds):
+    save_recogniser(Path("recogniser"))
+    moved, before = {"upstream": "hf:recogniser"} if name == "lyrics" else {}, contents("runs")
+    again = run(Path("runs", name, "config.yaml"), data=kinds, **moved)
+    stored = storage.read_result(KINDS / name)
+    assert (again["id"], again["system"]["key"]) == (stored["id"], stored["system"]["key"])
+    assert again["cost"]["training_seconds"] == stored["cost"]["training_seconds"]
+    assert before.items() <= contents("runs").items()
+
+
+def test_a_further_test_set_trains_nothing_changes_no_file_and_leaves_one_row(monkeypatch):
+    folder, before = shutil.copytree(LINEAR, "runs/linear"), contents(LINEAR)
+    rows = [
+        {"path": write_audio(Path(f"{n}.wav"), tone(n, 1)), "language": "eng"} for n in (300, 900)
+    ]
+    monkeypatch.delattr(Trainer, "fit")
+    keys = {"data": DEMO / "manifest.csv", "test_sets.radio": write_rows(Path("radio.csv"), rows)}
+    added = run(Path(folder, "config.yaml"), **keys)
+    assert (added["format"], contents(folder)) == (2, before)
+    assert added["training"] == storage.read_result(LINEAR)["training"]
+    assert added["metrics"]["test"]["accuracy"] == 27 / 28
+    ranked = build_site([Path("runs")], Path("site")).rows
+    assert sorted((row["split"], row["name"], row["seeds"]) for row in ranked) == [
+        (split, "fbank", 1) for split in ("radio", "test", "test_unseen_voices")
+    ]
+
+
+def test_a_plugin_is_checked_against_its_stored_dev_scores(kinds):
+    path = Path("runs/plugin/scores/dev.parquet")
+    table = pl.read_parquet(path).with_columns(
+        pl.col("path").str.replace("/corpora/demo", str(DEMO))
+    )
+    table.write_parquet(path)
+    keys = {"upstream": "plugin.py:Bands", "head": "plugin.py:Peak"}
+    assert sum(predict("runs/plugin", CLIP, **keys)[0]["probabilities"].values()) == pytest.approx(
+        1
+    )
+    assert attribute("runs/plugin", data=kinds, **keys)["states"] == [0, 1]
+    Path("plugin.py").write_text(Path("plugin.py").read_text().replace("amax", "amin"))
+    with pytest.raises(UserError, match="changed"):
+        predict("runs/plugin", CLIP, **keys)
+
+
+def test_old_and_new_runs_are_seeds_of_one_row_and_can_be_fused(kinds):
+    new = run("runs/fitted/config.yaml", data=kinds, seed=2)
+    rows = build_site([Path("runs")], Path("site")).rows
+    assert [row["seeds"] for row in rows if row["upstream"] == "mfcc"] == [2]
+    assert len(fuse("runs/fitted", new["run_dir"])["fusion"]["members"]) == 2
 
 
 def changed(change):
@@ -84,7 +145,11 @@ def changed(change):
     result = json.loads((folder / "result.json").read_text())
     change(result)
     (folder / "result.json").write_text(json.dumps(result))
-    config = {key: value for key, value in result["config"].items() if key not in LOCAL_KEYS}
+    config = {
+        key: value
+        for key, value in result["config"].items()
+        if key not in ("out", "cache", "device", "devices")
+    }
     (folder / "config.yaml").write_text(json.dumps(config))
     return folder
 
@@ -112,16 +177,12 @@ def test_a_set_key_of_another_version_is_ranked_apart_and_not_ignored():
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    folder = changed(lambda result: result.update(format=2, metrics=None))
+    folder = changed(lambda result: result.update(format=3, metrics=None))
     for use in (lambda: predict(folder, CLIP), lambda: compare(LINEAR, folder)):
-        with pytest.raises(UserError, match=r"format 2.*Upgrade lidbench"):
+        with pytest.raises(UserError, match=r"format 3.*Upgrade lidbench"):
             use()
     (skipped,) = build_site([folder, LINEAR], Path("site")).skipped
     assert "Upgrade lidbench" in skipped
-
-
-def test_a_cell_keeps_its_status_file():
-    assert slot_of(resolve(BASE | {"data": "/corpus.csv"}), "").key == "3b4c236ee6faaa08"
 
 
 def test_predict_names_every_bad_file_once_and_no_manifest(tmp_path):

@@ -21,10 +21,10 @@ from lidbench.bench import attribute, fuse, predict, run, sweep
 from lidbench.bench.attribution import gradients
 from lidbench.bench.cli import app
 from lidbench.bench.config.arguments import gather
+from lidbench.bench.config.recipe import departures
 from lidbench.bench.config.resolution import resolve
 from lidbench.bench.ctc.recogniser import open_recogniser
 from lidbench.bench.execution.grid import expand_grid
-from lidbench.bench.runs.recipe import departures
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner
 from lidbench.bench.training.schedule import schedule_of
@@ -162,7 +162,7 @@ def test_the_best_epochs_are_averaged_across_an_interruption(release, monkeypatc
     keys = {"train": {"epochs": 3, "average": 2, "lr": 1e-2}}
     monkeypatch.setattr(Learner, "keep_if_among_best", watched)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cut off"):
-        patch.setattr(loop._Loop, "_checkpoint_if_due", interrupted)
+        patch.setattr(loop.Trainer, "_checkpoint_if_due", interrupted)
         short_run(release, "ml-superb-lid-10min", **keys)
     result = short_run(release, "ml-superb-lid-10min", **keys)
     best = sorted(np.argsort([epoch["dev_loss"] for epoch in result["training"]["history"]])[:2])

@@ -116,11 +116,13 @@ def test_a_change_that_only_the_probe_shows_is_not_served_stale_features(
         "    def forward(self, waves):\n"
         "        return [w.unfold(0, 8, 320)[None] + float(os.environ['MOOD']) for w in waves]\n"
     )
+    ids = set()
     for mood in ("1", "2"):
         monkeypatch.setenv("MOOD", mood)
         result = run(QUICK, data=toy, upstream="moody.py:Moody")
         assert result["cost"]["upstream_audio_seconds"] > 0
-        assert result["upstream"]["variant"] == int(mood) - 1
+        ids.add(result["id"])
+    assert len(ids) == 2
 
 
 def test_a_damaged_run_is_repeated_and_an_edited_card_reaches_a_finished_one(toy):

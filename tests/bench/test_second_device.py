@@ -81,7 +81,7 @@ def test_heads_train_predict_and_are_attributed(system, keys, monkeypatch):
         folder = run(keys, out=out, cache={"dir": out})["run_dir"]
         found = attribute(folder, minutes=0.01)
         probabilities = predict(folder, clip)[0]["probabilities"]
-        return [*sorted(probabilities.values()), *found["weights"]]
+        return [*(probabilities[name] for name in sorted(probabilities)), *found["weights"]]
 
     with pretend_gpu(monkeypatch):
         there = outcome("gpu")

@@ -19,7 +19,6 @@ from lidbench._utils.files import home
 from lidbench.bench import predict, run, sweep
 from lidbench.bench.config.keys import Config
 from lidbench.bench.features.transforms import build_transforms, check_fittable, units
-from lidbench.bench.heads.linear import Linear
 from lidbench.bench.heads.shared import SharedHead
 from lidbench.bench.heads.xvector import XVector
 from lidbench.upstreams.contract import Stream
@@ -106,8 +105,6 @@ def test_a_shared_head_ignores_each_streams_scale_and_batch_mates():
     assert head.embed(clips).shape == (4, 6)
     assert_close(head(clips)[1:2], head(clips[1:2]))
     assert not hasattr(SharedHead([Stream(5)], lambda streams: torch.nn.Identity()), "embed")
-    with pytest.raises(UserError, match="such as xvector"):
-        SharedHead([Stream(5)], lambda streams: Linear(5, 3))
 
 
 @pytest.mark.parametrize(

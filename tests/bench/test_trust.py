@@ -163,7 +163,7 @@ def test_nothing_is_interpolated(toy, monkeypatch):
     monkeypatch.setenv("MADE_UP", "swordfish")
     text = "${oc.env:MADE_UP}"
     for key in ("data", "mono", "candidates", "test_sets.a", "head_options.a", "wandb.entity"):
-        for value in (text, f"\\{text}", "???"):
+        for value in (text, f"\\{text}"):
             with pytest.raises(UserError, match="not interpolated"):
                 resolve(gather([BASE, f"{key}={value}"], {}))
     lines = [text, f"\\{text}", f"\\\\{text}"]
