@@ -1,7 +1,8 @@
-"""Linear classifiers of one vector per clip. All classes have the same prior."""
+"""Back-ends: linear classifiers of one embedding per clip, with equal class priors."""
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,37 +10,34 @@ from torch.nn import functional
 from .scale import Scale, balanced_weights
 
 Labelled = tuple[Tensor, Tensor]
-"""Vectors as `(clips, width)`, and their classes."""
+"""Vectors as `(clips, width)`, and their labels."""
 Affine = tuple[Tensor, Tensor]
 """Weights as `(classes, width)`, and a bias for each class."""
 
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-_SOLVER_STEPS = 200
-_LEAST_VARIANCE = 1e-8
+_SVM_STEPS = 200
+_VARIANCE_FLOOR = 1e-8
 
 
 def shrunk_covariance(centred: Tensor) -> Tensor:
     """Oracle approximating shrinkage: invertible even with fewer vectors than dimensions."""
-    num_vectors, width = centred.shape
-    covariance = centred.double().T @ centred.double() / num_vectors
-    variance, mean_square = covariance.diagonal().mean(), covariance.square().mean()
-    excess = (num_vectors + 1) * (mean_square - variance**2 / width)
-    shrinkage = ((mean_square + variance**2) / excess).clamp(max=1) if excess > 0 else 1.0
-    covariance *= 1 - shrinkage
-    covariance.diagonal().add_(shrinkage * variance + _LEAST_VARIANCE)
-    return covariance
+    from sklearn.covariance import OAS
+
+    oas = OAS(store_precision=False, assume_centered=True).fit(centred.double().cpu().numpy())
+    covariance = oas.covariance_ + _VARIANCE_FLOOR * np.eye(centred.shape[1])
+    return torch.from_numpy(covariance).to(centred.device)
 
 
 def gaussian_classifier(vectors: Tensor, labels: Tensor, num_classes: int) -> Affine:
     """Log-likelihoods, up to a constant per clip, under Gaussians that share one covariance."""
-    members = functional.one_hot(labels, num_classes).double()
-    means = members.T @ vectors.double() / members.sum(dim=0).clamp(min=1)[:, None]
+    one_hot = functional.one_hot(labels, num_classes).double()
+    means = one_hot.T @ vectors.double() / one_hot.sum(dim=0).clamp(min=1)[:, None]
     weight = torch.linalg.solve(shrunk_covariance(vectors - means[labels]), means.T).T
     return weight, -(weight * means).sum(dim=1) / 2
 
 
 class Backend(nn.Module):
-    """Centring, whitening where the method has it, length norm, a linear map and a scale."""
+    """Centring, optional whitening, length normalisation, a linear classifier and a scale."""
 
     whitens = True
     mean: Tensor
@@ -68,7 +66,7 @@ class Backend(nn.Module):
 
     @torch.no_grad()
     def fit(self, train: Labelled, dev: Labelled) -> None:
-        """Dev chooses among the classifiers fitted on train, and sets the scale."""
+        """Fit the candidates on train, and keep the one with the lowest dev loss after scaling."""
         (vectors, labels), (dev_vectors, dev_labels) = train, dev
         self.mean.copy_(vectors.mean(dim=0))
         if self.whitens:
@@ -76,13 +74,14 @@ class Backend(nn.Module):
             self.whitening.copy_(axes * variances.rsqrt() @ axes.T)
         dev_vectors = self.normalised(dev_vectors)
 
-        def adopt(classifier: Affine) -> float:
+        def load_and_validate(classifier: Affine) -> float:
             self.weight.copy_(classifier[0])
             self.bias.copy_(classifier[1])
             scores = functional.linear(dev_vectors, self.weight, self.bias)
             return self.scale.fit(scores, dev_labels)
 
-        adopt(min(self.candidates(self.normalised(vectors), labels), key=adopt))
+        candidates = self.candidates(self.normalised(vectors), labels)
+        load_and_validate(min(candidates, key=load_and_validate))
 
     def candidates(self, vectors: Tensor, labels: Tensor) -> Iterable[Affine]:
         raise NotImplementedError
@@ -93,11 +92,32 @@ class Gaussian(Backend):
         return [gaussian_classifier(vectors, labels, len(self.bias))]
 
 
-class _Penalised(Backend):
-    """Minimises the class-balanced mean of `losses` plus penalty / 2 * |weight|^2."""
+class LogisticRegression(Backend):
+    """Minimises the class-balanced cross-entropy plus penalty / 2 * |weight|^2."""
 
-    def losses(self, scores: Tensor, labels: Tensor) -> Tensor:
-        raise NotImplementedError
+    def candidates(self, vectors: Tensor, labels: Tensor) -> Iterator[Affine]:
+        from sklearn import linear_model
+
+        # An example of negligible weight for each class keeps those that train lacks in the model.
+        num_classes = len(self.bias)
+        x = functional.pad(vectors, (0, 0, 0, num_classes)).double().cpu().numpy()
+        y = np.r_[labels.cpu().numpy(), :num_classes]
+        sample_weight = np.r_[balanced_weights(labels.cpu()).numpy(), [1e-9] * num_classes]
+        model = linear_model.LogisticRegression(tol=1e-7, max_iter=1000, warm_start=True)
+        # For two classes scikit-learn fits only the difference of the two rows.
+        rows = np.array([[-0.5], [0.5]]) if num_classes == 2 else np.eye(num_classes)
+        for penalty in PENALTIES:
+            model.set_params(C=(2 if num_classes == 2 else 1) / penalty).fit(x, y, sample_weight)
+            yield torch.from_numpy(rows @ model.coef_), torch.from_numpy(rows @ model.intercept_)
+
+
+class Svm(Backend):
+    """One against the rest: the class-balanced squared hinge plus penalty / 2 * |weight|^2.
+
+    L-BFGS fits all classes at once, many times faster than scikit-learn's `LinearSVC`.
+    """
+
+    whitens = False  # supervectors are too wide
 
     def candidates(self, vectors: Tensor, labels: Tensor) -> Iterator[Affine]:
         classifier = torch.zeros_like(self.weight), torch.zeros_like(self.bias)
@@ -107,35 +127,22 @@ class _Penalised(Backend):
 
     def _solve(self, vectors: Tensor, labels: Tensor, penalty: float, start: Affine) -> Affine:
         weight, bias = (tensor.clone().requires_grad_() for tensor in start)
-        shares = balanced_weights(labels)
+        signs = 2 * functional.one_hot(labels, len(bias)) - 1
+        sample_weight = balanced_weights(labels)
         solver = torch.optim.LBFGS(
-            [weight, bias], max_iter=_SOLVER_STEPS, history_size=10, line_search_fn="strong_wolfe"
+            [weight, bias], max_iter=_SVM_STEPS, history_size=10, line_search_fn="strong_wolfe"
         )
 
         def objective() -> Tensor:
             solver.zero_grad()
-            losses = self.losses(functional.linear(vectors, weight, bias).double(), labels)
-            loss = shares @ losses + penalty / 2 * weight.double().square().sum()
+            margins = signs * functional.linear(vectors, weight, bias).double()
+            losses = (1 - margins).relu().square().sum(dim=1)
+            loss = sample_weight @ losses + penalty / 2 * weight.double().square().sum()
             loss.backward()
             return loss.detach()
 
         solver.step(objective)
         return weight.detach(), bias.detach()
-
-
-class LogisticRegression(_Penalised):
-    def losses(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(scores, labels, reduction="none")
-
-
-class Svm(_Penalised):
-    """One against the rest, with the squared hinge. Its input is too wide to whiten."""
-
-    whitens = False
-
-    def losses(self, scores: Tensor, labels: Tensor) -> Tensor:
-        signs = 2 * functional.one_hot(labels, scores.shape[1]) - 1
-        return (1 - signs * scores).relu().square().sum(dim=1)
 
 
 BACKENDS: dict[str, type[Backend]] = {"lr": LogisticRegression, "gaussian": Gaussian, "svm": Svm}

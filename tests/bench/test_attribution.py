@@ -6,8 +6,6 @@ import pytest
 import torch
 from captum.attr import IntegratedGradients
 from helpers import spy, tone, write_audio
-from sklearn.linear_model import Ridge
-from sklearn.preprocessing import StandardScaler
 from tiny_models import save_tiny
 
 from lidbench.bench import attribute, run
@@ -106,12 +104,17 @@ def test_attribution_over_time_finds_where_the_language_is(toy, tmp_path):
     assert found["completeness_error"] < 0.01
 
 
-def test_probes_match_scikit_learn():
-    generator = torch.Generator().manual_seed(0)
-    means, labels = 5 * torch.randn(40, 60, generator=generator) + 2, torch.arange(40) % 3
-    scaled = StandardScaler().fit_transform(means.double())
-    for penalty, (weight, bias) in zip(
-        probes._PENALTIES, probes.fit_probe(means, labels, 3), strict=True
-    ):
-        expected = Ridge(40 * penalty).fit(scaled, np.eye(3)[labels]).predict(scaled)
-        np.testing.assert_allclose(means.double() @ weight + bias, expected, atol=1e-8)
+def test_the_probe_is_the_closed_form_ridge_with_the_least_dev_error():
+    random, labels = np.random.default_rng(0), np.arange(3060) % 3
+    means = (np.eye(3, 60)[labels] + random.normal(size=(3060, 60))) * random.uniform(1, 50, 60) + 2
+    train, dev, test = slice(60), slice(60, 360), slice(360, None)
+    x, y = (means - means[train].mean(0)) / means[train].std(0), np.eye(3)[labels] - 1 / 3
+    outputs = [
+        x @ np.linalg.solve(x[train].T @ x[train] + 60 * p * np.eye(60), x[train].T @ y[train])
+        for p in probes._PENALTIES
+    ]
+    best = min(outputs, key=lambda output: np.square(output - y)[dev].sum())
+    splits = (
+        (torch.tensor(means[rows]), torch.tensor(labels[rows])) for rows in (train, dev, test)
+    )
+    assert probes.probe_accuracy(3, *splits) == (best.argmax(1) == labels)[test].mean()

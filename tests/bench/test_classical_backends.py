@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import multivariate_normal
-from sklearn.covariance import oas
-from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from torch.testing import assert_close
 
@@ -25,29 +23,48 @@ def blobs(sizes, width=8, spread=1.0, seed=0):
     return (centres[labels] + noise) @ (mixing + width**0.5 * 2 * torch.eye(width)) + 5, labels
 
 
+def test_the_covariance_is_shrunk_by_the_oas_formula():
+    centred = blobs([30])[0].double()
+    centred -= centred.mean(0)
+    sample = centred.T @ centred / 30
+    trace, trace_of_square = sample.trace(), (sample @ sample).trace()
+    shrinkage = (trace_of_square + trace**2) / (31 * (trace_of_square - trace**2 / 8))
+    assert 0 < shrinkage < 1
+    expected = (1 - shrinkage) * sample + shrinkage * trace / 8 * torch.eye(8)
+    assert_close(shrunk_covariance(centred), expected)
+
+
 def test_the_gaussian_classifier_gives_scipys_likelihood_ratios():
     vectors, labels = blobs([30, 10, 20])
     means = torch.stack([vectors[labels == label].double().mean(0) for label in range(3)])
-    covariance, _ = oas((vectors - means[labels]).numpy(), assume_centered=True)
-    assert_close(shrunk_covariance(vectors - means[labels]).numpy(), covariance)
+    covariance = shrunk_covariance(vectors - means[labels])
     expected = np.stack([multivariate_normal(m, covariance).logpdf(vectors) for m in means], 1)
     weight, bias = gaussian_classifier(vectors, labels, 3)
     scores = (vectors.double() @ weight.T + bias).numpy()
     np.testing.assert_allclose(scores - scores[:, :1], expected - expected[:, :1], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["lr", "svm"])
-def test_the_solvers_reach_scikit_learns_optimum(name):
+@pytest.mark.parametrize("sizes", [[60, 20, 40], [60, 20]])
+def test_logistic_regression_zeroes_the_gradient_of_its_objective(sizes):
+    vectors, labels = blobs(sizes, spread=2)
+    vectors = torch.nn.functional.normalize(vectors - 5)
+    found = list(BACKENDS["lr"](8, len(sizes)).candidates(vectors, labels))
+    for penalty, parameters in zip(PENALTIES, found, strict=True):
+        weight, bias = (tensor.requires_grad_() for tensor in parameters)
+        logits = vectors.double() @ weight.T + bias
+        loss = torch.nn.functional.cross_entropy(logits, labels, 1 / torch.tensor(sizes).double())
+        (loss + penalty / 2 * weight.square().sum()).backward()
+        assert max(weight.grad.abs().max(), bias.grad.abs().max()) < 1e-6
+
+
+def test_the_svm_reaches_scikit_learns_optimum():
     vectors, labels = blobs([60, 20, 40], spread=2)
     vectors = torch.nn.functional.normalize(vectors - 5)
     shares = 1 / (3 * labels.bincount()[labels].numpy())
-    found = BACKENDS[name](8, 3).candidates(vectors, labels)
+    found = BACKENDS["svm"](8, 3).candidates(vectors, labels)
     for penalty, (weight, bias) in zip(PENALTIES, found, strict=True):
-        options = {"C": 1 / penalty, "tol": 1e-10, "max_iter": 10_000}
-        reference = {
-            "lr": LogisticRegression(**options),
-            "svm": LinearSVC(**options, dual=False, intercept_scaling=100),
-        }[name].fit(vectors.double().numpy(), labels.numpy(), sample_weight=shares)
+        reference = LinearSVC(C=1 / penalty, tol=1e-10, dual=False, intercept_scaling=100)
+        reference.fit(vectors.double().numpy(), labels.numpy(), sample_weight=shares)
         expected = reference.decision_function(vectors.double().numpy())
         np.testing.assert_allclose(vectors @ weight.T + bias, expected, atol=0.02)
 
