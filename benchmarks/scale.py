@@ -7,14 +7,13 @@ import argparse
 import csv
 import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import soundfile
+
+from lidbench.bench.speed.timing import Process, run_lidbench
 
 DEMO = Path(__file__).parents[1] / "tasks" / "demo"
 RATE = 16_000
@@ -43,25 +42,13 @@ def write_inputs(folder: Path, factor: int) -> None:
     (folder / "lyrics.txt").write_text(f"{LINE}\n" * 10 * factor, encoding="utf-8")
 
 
-def costs(folder: Path, factor: int, upstream: str) -> dict[str, tuple[float, float]]:
-    """Each command's seconds and peak gigabytes."""
-    found = {}
+def costs(folder: Path, factor: int, upstream: str) -> dict[str, Process]:
+    """Each command's finished process."""
+    found, environment = {}, os.environ | {"LIDBENCH_HOME": str(folder / "home")}
 
     def timed(name: str, *arguments: str) -> dict:
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lidbench", *arguments, "--json"],
-            cwd=folder,
-            env=os.environ | {"LIDBENCH_HOME": str(folder / "home")},
-            stdout=subprocess.PIPE,
-        )
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"`lidbench {' '.join(arguments)}` failed.")
-        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        found[name] = time.perf_counter() - started, peak_bytes / 1e9
-        return json.loads(output)
+        found[name] = run_lidbench(*arguments, "--json", cwd=folder, env=environment)
+        return json.loads(found[name].stdout)
 
     own = "data=manifest.csv", f"upstream={upstream}"
     timed("data prepare", "data", "prepare", "folders", "audio", "--out", "prepared")
@@ -96,9 +83,10 @@ def main() -> None:
             write_inputs(Path(folder), factor)
             by_size.append(costs(Path(folder), factor, upstream))
     print("| command | seconds | at 10x | GB | at 10x |\n|---|---|---|---|---|")
-    for name, (seconds, gigabytes) in by_size[0].items():
-        more_seconds, more_gigabytes = by_size[1][name]
-        figures = f"{seconds:.1f} | {more_seconds:.1f} | {gigabytes:.2f} | {more_gigabytes:.2f}"
+    for name, small in by_size[0].items():
+        large = by_size[1][name]
+        figures = f"{small.seconds:.1f} | {large.seconds:.1f} | "
+        figures += f"{small.peak_gb:.2f} | {large.peak_gb:.2f}"
         print(f"| `{name}` | {figures} |")
 
 

@@ -2,11 +2,10 @@
 
     python benchmarks/ubm.py [GAUSSIANS [FRAMES [WIDTH]]]
 
-Both get float32 frames and all cores. Needs `pip install scikit-learn`.
+Both get float32 frames and all cores.
 """
 
 import sys
-import time
 import warnings
 from statistics import median
 
@@ -15,17 +14,18 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 from lidbench.bench.heads.classical.ubm import Ubm
+from lidbench.bench.speed.timing import seconds_of
 
 ROUNDS, ITERATIONS = 3, 3
 
 
 def time_ours(frames: torch.Tensor, gaussians: int) -> tuple[float, float]:
-    """Seconds an iteration, and the mean log-likelihood that the last one saw."""
+    """Seconds an iteration, and the mean log-likelihood after them."""
     ubm = Ubm(frames.shape[1], gaussians)
     ubm.means.copy_(frames[:gaussians])
-    started = time.perf_counter()
-    log_likelihoods = [ubm.em_step(frames) for _ in range(1 + ITERATIONS)]
-    return (time.perf_counter() - started) / len(log_likelihoods), log_likelihoods[-1]
+    seconds = sum(seconds_of(ubm.em_step, frames) for _ in range(ITERATIONS))
+    log_likelihood = ubm.log_likelihoods([frames], torch.zeros_like(ubm.means)[None])
+    return seconds / ITERATIONS, float(log_likelihood)
 
 
 def time_theirs(frames: torch.Tensor, gaussians: int) -> tuple[float, float]:
@@ -41,9 +41,8 @@ def time_theirs(frames: torch.Tensor, gaussians: int) -> tuple[float, float]:
             means_init=frames[:gaussians].numpy(),
             precisions_init=torch.ones(gaussians, frames.shape[1]).numpy(),
         )
-        started = time.perf_counter()
-        log_likelihood = mixture.fit(frames.numpy()).lower_bound_
-        seconds.append(time.perf_counter() - started)
+        seconds.append(seconds_of(mixture.fit, frames.numpy()))
+        log_likelihood = mixture.lower_bound_
     return (seconds[1] - seconds[0]) / ITERATIONS, log_likelihood
 
 

@@ -19,6 +19,8 @@ _WORD_BREAKS = ("|", " ", "▁", "<space>")
 
 
 class Clip(NamedTuple):
+    """A span of an audio file, in samples at 16 kHz."""
+
     path: Path
     start_sample: int
     end_sample: int
@@ -35,7 +37,7 @@ class Clip(NamedTuple):
 class Window(NamedTuple):
     wave: np.ndarray
     """With context on both sides."""
-    own: slice
+    core: slice
     """The samples that are not context."""
 
 
@@ -43,8 +45,8 @@ def windows(clip: Clip) -> Iterator[Window]:
     for start in range(clip.start_sample, clip.end_sample, _WINDOW_SAMPLES):
         first = max(clip.start_sample, start - _CONTEXT_SAMPLES)
         last = min(clip.end_sample, start + _WINDOW_SAMPLES + _CONTEXT_SAMPLES)
-        own = slice(start - first, start - first + _WINDOW_SAMPLES)
-        yield Window(audio.read(clip.path, first, last), own)
+        core = slice(start - first, start - first + _WINDOW_SAMPLES)
+        yield Window(audio.read(clip.path, first, last), core)
 
 
 class Checkpoint:
@@ -61,7 +63,7 @@ class Checkpoint:
 
 
 class AcousticModel:
-    """Takes a recogniser: `tokens`, `blank`, and waves to `(frames, tokens)` log-probabilities."""
+    """Wraps a CTC model with `tokens` and `blank` that gives `(frames, tokens)` log-probs."""
 
     def __init__(self, recogniser: Any) -> None:
         self._recogniser = recogniser
@@ -70,7 +72,7 @@ class AcousticModel:
             "" if column == self.blank else _text(token)
             for column, token in enumerate(recogniser.tokens)
         ]
-        """What each token writes: lower-case letters, a space or nothing."""
+        """Each token's text: lower-case letters, a space or nothing."""
         short, long = (len(self._run(np.zeros(n * SAMPLE_RATE, np.float32))) for n in (1, 3))
         self.frames_per_second = (long - short) / 2
         self.heard_seconds = 0.0
@@ -80,17 +82,17 @@ class AcousticModel:
         return {text for text in self.texts if len(text) == 1 and text != " "}
 
     def posteriors(self, window: Window) -> np.ndarray:
-        """`(frames, tokens)` for the window's own samples."""
+        """`(frames, tokens)` for the window without its context."""
         first, last = (
             round(sample / SAMPLE_RATE * self.frames_per_second)
-            for sample in (window.own.start, window.own.stop)
+            for sample in (window.core.start, window.core.stop)
         )
         self.heard_seconds += len(window.wave) / SAMPLE_RATE
         # Convolutions lose frames at the end, which must not shift the windows that follow.
-        heard = self._run(window.wave)
+        posteriors = self._run(window.wave)
         missing = min(last, int(len(window.wave) / SAMPLE_RATE * self.frames_per_second))
-        missing -= len(heard)
-        return np.pad(heard, ((0, max(0, missing)), (0, 0)), "edge")[first:last]
+        missing -= len(posteriors)
+        return np.pad(posteriors, ((0, max(0, missing)), (0, 0)), "edge")[first:last]
 
     def transcribe(self, clip: Clip) -> str:
         """Greedy decoding, with no language model."""

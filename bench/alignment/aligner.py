@@ -14,8 +14,8 @@ from ...tasks.lyrics.text import Word
 from ..config.keys import Align
 from .acoustic import AcousticModel, Checkpoint, Clip, windows
 from .activity import Span, levels_db, regions
-from .anchors import order_gain, place_words
-from .evidence import gather_evidence
+from .anchors import align_words, order_gain
+from .emissions import compute_emissions
 from .formats import TimedWord
 from .separation import Separator
 from .spelling import ANY_LETTER, spell
@@ -37,6 +37,8 @@ class Alignment(NamedTuple):
 
 
 class Aligner:
+    """Aligns lyrics to a song, or transcribes it, with a CTC recogniser."""
+
     def __init__(
         self, options: Align, upstream: str, precision: str, device: torch.device, trust: bool
     ) -> None:
@@ -58,20 +60,21 @@ class Aligner:
 
     def align(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> Alignment:
         """Times are seconds from the start of the clip."""
-        with self._voice(clip) as voice:
-            return self._align(voice, lyrics, language, clip.path)
+        with self._vocals(clip) as vocals:
+            return self._align(vocals, lyrics, language, clip.path)
 
     def transcribe(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> str:
         """The lyrics only say where to cut, and without segmentation they are not used."""
-        with self._voice(clip) as voice:
+        with self._vocals(clip) as vocals:
             if self._is_segmented:
-                spans = self._align(voice, lyrics, language, clip.path).segments
+                spans = self._align(vocals, lyrics, language, clip.path).segments
             else:
-                spans = regions(np.concatenate([levels_db(w.wave[w.own]) for w in windows(voice)]))
-            return " ".join(filter(None, (self.model.transcribe(voice.part(*s)) for s in spans)))
+                levels = [levels_db(window.wave[window.core]) for window in windows(vocals)]
+                spans = regions(np.concatenate(levels))
+            return " ".join(filter(None, (self.model.transcribe(vocals.part(*s)) for s in spans)))
 
     @contextmanager
-    def _voice(self, clip: Clip) -> Iterator[Clip]:
+    def _vocals(self, clip: Clip) -> Iterator[Clip]:
         if self._separator is None:
             yield clip
         else:
@@ -79,7 +82,7 @@ class Aligner:
                 yield clip._replace(path=stem)
 
     def _align(
-        self, voice: Clip, lyrics: Sequence[Word], language: str | None, song: Path
+        self, vocals: Clip, lyrics: Sequence[Word], language: str | None, song: Path
     ) -> Alignment:
         spellings = spell([word.text for word in lyrics], self.model.alphabet, language)
         unspelled = [w.text for w, own in zip(lyrics, spellings, strict=True) if own == ANY_LETTER]
@@ -89,22 +92,22 @@ class Aligner:
                 f"'{unspelled[0]}'. Use one that writes their script, or Latin letters."
             )
         lines = [word.line for word in lyrics]
-        evidence = gather_evidence(self.model, voice, spellings)
-        placed = place_words(spellings, lines, evidence, self._is_segmented)
-        if placed is None:
+        emissions = compute_emissions(self.model, vocals, spellings)
+        spans = align_words(spellings, lines, emissions, self._is_segmented)
+        if spans is None:
             raise UserError(
-                f"{len(lyrics):,} words cannot be sung in the {voice.seconds:.1f} s of {song}. "
+                f"{len(lyrics):,} words cannot be sung in the {vocals.seconds:.1f} s of {song}. "
                 "Give this recording's own lyrics."
             )
         starts, ends = (
-            np.minimum(frames / evidence.frames_per_second, voice.seconds).round(3).tolist()
-            for frames in (placed.starts, placed.ends)
+            np.minimum(frames / emissions.frames_per_second, vocals.seconds).round(3).tolist()
+            for frames in (spans.starts, spans.ends)
         )
         words: list[TimedWord] = []
         skipped_lines = []
         for line, members in groupby(range(len(lyrics)), lines.__getitem__):
             own = list(members)
-            skipped_lines += [line] if placed.skipped[own].all() else []
+            skipped_lines += [line] if spans.skipped[own].all() else []
             words += [
                 TimedWord(
                     word=lyrics[i].text,
@@ -113,10 +116,10 @@ class Aligner:
                     line=line,
                     line_start=starts[own[0]],
                     line_end=ends[own[-1]],
-                    anchored=bool(placed.anchored[i]),
+                    anchored=bool(spans.anchored[i]),
                 )
                 for i in own
             ]
-        segments = [(starts[a.word], ends[b.word - 1]) for a, b in pairwise(placed.cuts)]
-        gain = order_gain(spellings, lines, evidence, placed)
+        segments = [(starts[a.word], ends[b.word - 1]) for a, b in pairwise(spans.cuts)]
+        gain = order_gain(spellings, lines, emissions, spans)
         return Alignment(words, segments, gain, skipped_lines, unspelled)

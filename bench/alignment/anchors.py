@@ -1,4 +1,7 @@
-"""Decode with the lyrics as the only language, trust long runs, and force what lies between."""
+"""Anchor-based alignment: decode the lyrics with skips, then force-align between anchors.
+
+An anchor is a word in a run of words that were all recognised.
+"""
 
 from collections.abc import Sequence
 from itertools import compress, pairwise
@@ -6,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .chain import Chain, build_chain, fewest_frames
-from .evidence import FIRST_LETTER, Evidence
-from .viterbi import Skips, best_path
+from .emissions import FIRST_LETTER, Emissions
+from .graph import Graph, build_graph, min_frames
+from .viterbi import SkipCosts, best_path
 
-_SKIPS = Skips(once=20.0, per_state=1.0)
+_SKIPS = SkipCosts(once=20.0, per_state=1.0)
 _ANCHOR_WORDS = 5
-_ANCHOR_HEARD_SHARE = 0.6
+_ANCHOR_DETECTED_SHARE = 0.6
 _SEGMENT_WORDS = 12
-_FEWEST_COMPARED_WORDS, _COMPARED_WORDS = 20, 1000
+_MIN_COMPARED_WORDS, _COMPARED_WORDS = 20, 1000
 
 
 class Cut(NamedTuple):
@@ -22,7 +25,7 @@ class Cut(NamedTuple):
     frame: int
 
 
-class Placed(NamedTuple):
+class WordSpans(NamedTuple):
     """Each word's first frame and the one after its last, and the bounds of the segments."""
 
     starts: np.ndarray
@@ -33,56 +36,57 @@ class Placed(NamedTuple):
     cuts: list[Cut]
 
 
-def place_words(
-    spellings: Sequence[str], lines: Sequence[int], evidence: Evidence, segmented: bool
-) -> Placed | None:
-    """None if the recording has too few frames for the words."""
-    if sum(map(fewest_frames, spellings)) > len(evidence.scores):
+def align_words(
+    spellings: Sequence[str], lines: Sequence[int], emissions: Emissions, segmented: bool
+) -> WordSpans | None:
+    """Each word's frames, or None if the recording has too few frames for the words."""
+    if sum(map(min_frames, spellings)) > len(emissions.scores):
         return None
-    chain, end = build_chain(spellings, lines, evidence), Cut(len(spellings), len(evidence.scores))
-    decoded = best_path(evidence.scores, chain, _SKIPS if segmented else None)
+    graph = build_graph(spellings, lines, emissions)
+    end = Cut(len(spellings), len(emissions.scores))
+    decoded = best_path(emissions.scores, graph, _SKIPS if segmented else None)
     if decoded is None:
         return None
-    anchored, bounds = _anchors(decoded, chain, evidence), _bounds(decoded, chain)
-    found = np.isin(chain.pauses[:-1] + 1, decoded)
+    anchored, bounds = _anchors(decoded, graph, emissions), _bounds(decoded, graph)
+    found = np.isin(graph.pauses[:-1] + 1, decoded)
     skipped = ~np.isin(lines, np.array(lines)[found]) & found.any()
     if not segmented:
-        return Placed(bounds[0], bounds[1], anchored, skipped, [Cut(0, 0), end])
+        return WordSpans(bounds[0], bounds[1], anchored, skipped, [Cut(0, 0), end])
 
     # A line that is not sung would push its neighbours aside, so it gets only the time they leave.
     sung = np.flatnonzero(~skipped)
     spellings, lines = list(compress(spellings, ~skipped)), list(compress(lines, ~skipped))
-    needed = np.cumsum([0, *map(fewest_frames, spellings)])
+    needed = np.cumsum([0, *map(min_frames, spellings)])
     cuts = _cuts(anchored[sung], bounds[0, sung], needed, Cut(len(sung), end.frame))
-    forced = _force(build_chain(spellings, lines, evidence), evidence.scores, cuts)
+    forced = _force_align(build_graph(spellings, lines, emissions), emissions.scores, cuts)
     if forced is None:
         return None
     edges = np.r_[-1, np.column_stack([2 * sung, 2 * sung + 1]).ravel(), 2 * end.word]
     frames = np.interp(np.arange(2 * end.word), edges, np.r_[0, forced.T.ravel(), end.frame])
     starts, ends = frames.astype(int).reshape(-1, 2).T
     inner = [Cut(int(sung[cut.word]), cut.frame) for cut in cuts[1:-1]]
-    return Placed(starts, ends, anchored, skipped, [Cut(0, 0), *inner, end])
+    return WordSpans(starts, ends, anchored, skipped, [Cut(0, 0), *inner, end])
 
 
-def _force(chain: Chain, scores: np.ndarray, cuts: list[Cut]) -> np.ndarray | None:
-    path, pauses = np.empty(len(scores), np.intp), chain.pauses
+def _force_align(graph: Graph, scores: np.ndarray, cuts: list[Cut]) -> np.ndarray | None:
+    path, pauses = np.empty(len(scores), np.intp), graph.pauses
     for first, last in pairwise(cuts):
         own, low = slice(first.frame, last.frame), pauses[first.word]
-        segment = chain.between(low, pauses[last.word])
-        forced = best_path(scores[own], segment.starting_at_once() if first.word else segment)
+        segment = graph.between(low, pauses[last.word])
+        forced = best_path(scores[own], segment.without_leading_pause() if first.word else segment)
         if forced is None:
             return None
         path[own] = low + forced
-    return _bounds(path, chain)
+    return _bounds(path, graph)
 
 
-def _bounds(path: np.ndarray, chain: Chain) -> np.ndarray:
+def _bounds(path: np.ndarray, graph: Graph) -> np.ndarray:
     """`(2, words)`. A word lasts through its gap, since a recogniser marks no held vowel."""
-    return path.searchsorted(np.stack([chain.pauses[:-1] + 1, chain.pauses[1:]]))
+    return path.searchsorted(np.stack([graph.pauses[:-1] + 1, graph.pauses[1:]]))
 
 
 def order_gain(
-    spellings: Sequence[str], lines: Sequence[int], evidence: Evidence, placed: Placed
+    spellings: Sequence[str], lines: Sequence[int], emissions: Emissions, spans: WordSpans
 ) -> float | None:
     """How much better, per letter, the first words fit than the same words in reverse order.
 
@@ -90,35 +94,34 @@ def order_gain(
     None where the words are too few or too repetitive to tell.
     """
     words, lines = spellings[:_COMPARED_WORDS], lines[:_COMPARED_WORDS]
-    if sum(a != b for a, b in zip(words, words[::-1], strict=True)) < _FEWEST_COMPARED_WORDS:
+    if sum(a != b for a, b in zip(words, words[::-1], strict=True)) < _MIN_COMPARED_WORDS:
         return None
-    scores = evidence.scores[: placed.starts[len(words)] if spellings[len(words) :] else None]
+    scores = emissions.scores[: spans.starts[len(words)] if spellings[len(words) :] else None]
     totals = []
     for step in (1, -1):
-        chain = build_chain(words[::step], lines[::step], evidence)
-        if (path := best_path(scores, chain)) is None:
+        graph = build_graph(words[::step], lines[::step], emissions)
+        if (path := best_path(scores, graph)) is None:
             return None
-        costs = chain.costs[np.diff(path, prepend=0), path]
-        totals.append(float((scores[np.arange(len(path)), chain.columns[path]] - costs).sum()))
+        costs = graph.costs[np.diff(path, prepend=0), path]
+        totals.append(float((scores[np.arange(len(path)), graph.columns[path]] - costs).sum()))
     return (totals[0] - totals[1]) / sum(map(len, words))
 
 
-def _anchors(path: np.ndarray, chain: Chain, evidence: Evidence) -> np.ndarray:
-    """Words in a run that was decoded whole, and of which enough letters were heard."""
-    visited, heard = np.zeros((2, len(chain.columns)), bool)
+def _anchors(path: np.ndarray, graph: Graph, emissions: Emissions) -> np.ndarray:
+    """Words in a run that was decoded whole, and of which enough letters were detected."""
+    visited, detected = np.zeros((2, len(graph.columns)), bool)
     visited[path] = True
-    heard[path[evidence.heard[np.arange(len(path)), chain.columns[path]]]] = True
-    is_letter, firsts = chain.columns >= FIRST_LETTER, chain.pauses[:-1]
+    detected[path[emissions.detected[np.arange(len(path)), graph.columns[path]]]] = True
+    is_letter, firsts = graph.columns >= FIRST_LETTER, graph.pauses[:-1]
     if len(firsts) < _ANCHOR_WORDS:
         return np.zeros(len(firsts), bool)
     run = np.ones(_ANCHOR_WORDS)
     letters, decoded, recognised = (
         np.convolve(np.add.reduceat(is_letter & flags, firsts, dtype=int), run, "valid")
-        for flags in (is_letter, visited, heard)
+        for flags in (is_letter, visited, detected)
     )
-    return (
-        np.convolve((decoded == letters) & (recognised >= _ANCHOR_HEARD_SHARE * letters), run) > 0
-    )
+    is_anchor_run = (decoded == letters) & (recognised >= _ANCHOR_DETECTED_SHARE * letters)
+    return np.convolve(is_anchor_run, run) > 0
 
 
 def _cuts(anchored: np.ndarray, starts: np.ndarray, needed: np.ndarray, end: Cut) -> list[Cut]:
@@ -130,10 +133,7 @@ def _cuts(anchored: np.ndarray, starts: np.ndarray, needed: np.ndarray, end: Cut
     cuts = [Cut(0, 0)]
     for word in np.flatnonzero(anchored[:-1] & anchored[1:]) + 1:
         cut = Cut(int(word), int(starts[word]))
-        if (
-            word - cuts[-1].word >= _SEGMENT_WORDS
-            and has_room(cuts[-1], cut)
-            and has_room(cut, end)
-        ):
+        is_long = word - cuts[-1].word >= _SEGMENT_WORDS
+        if is_long and has_room(cuts[-1], cut) and has_room(cut, end):
             cuts.append(cut)
     return [*cuts, end]

@@ -79,14 +79,14 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
 def _lrc(words: Sequence[TimedWord], _seconds: float) -> str:
     """Enhanced LRC: a time for the line, for each word, and for the line's end."""
     return "".join(
-        f"[{_clock(line.start)}]"
-        + "".join(f"<{_clock(word['start'])}>{word['word']} " for word in line.words)
-        + f"<{_clock(line.end)}>\n"
+        f"[{_timestamp(line.start)}]"
+        + "".join(f"<{_timestamp(word['start'])}>{word['word']} " for word in line.words)
+        + f"<{_timestamp(line.end)}>\n"
         for line in lines_of(words)
     )
 
 
-def _clock(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     minutes, hundredths = divmod(round(100 * seconds), 6000)
     return f"{minutes:02d}:{hundredths / 100:05.2f}"
 
@@ -100,7 +100,7 @@ def _textgrid(words: Sequence[TimedWord], seconds: float) -> str:
     rows = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent]
     rows += ["tiers? <exists>", f"size = {len(tiers)}", "item []:"]
     for number, (name, labelled) in enumerate(tiers.items(), 1):
-        intervals = _without_holes(labelled, seconds)
+        intervals = _fill_gaps(labelled, seconds)
         head = ['class = "IntervalTier"', f'name = "{name}"', *extent]
         head.append(f"intervals: size = {len(intervals)}")
         rows += [f"    item [{number}]:", *(" " * 8 + row for row in head)]
@@ -111,7 +111,7 @@ def _textgrid(words: Sequence[TimedWord], seconds: float) -> str:
     return "\n".join(rows) + "\n"
 
 
-def _without_holes(
+def _fill_gaps(
     labelled: list[tuple[float, float, str]], seconds: float
 ) -> list[tuple[float, float, str]]:
     """Praat has no interval without length, so such a word joins the next label, or the last."""

@@ -42,7 +42,7 @@ class Separator:
 
     @contextmanager
     def vocals(self, path: Path) -> Iterator[Path]:
-        """A temporary 16 kHz mono file on the same clock as `path`."""
+        """A temporary 16 kHz mono file with the same timing as `path`."""
         say(f"Separating the vocals of {path.name}.")
         resampler = soxr.ResampleStream(self._model.samplerate, SAMPLE_RATE, 1)
         with TemporaryDirectory() as folder:
@@ -68,14 +68,14 @@ class Separator:
         rate, channels = self._model.samplerate, self._model.audio_channels
         piece, context = _PIECE_SECONDS * rate, _CONTEXT_SECONDS * rate
         resampler = av.AudioResampler("fltp", "stereo" if channels == 2 else "mono", rate, rate)
-        held, lead = np.zeros((channels, 0), np.float32), 0
+        buffer, lead = np.zeros((channels, 0), np.float32), 0
         with open_container(str(path)) as container:
             for frame in container.decode(audio=0):
                 frame.pts = None
                 for second in resampler.resample(frame):
-                    held = np.hstack([held, second.to_ndarray()])
-                    if held.shape[1] >= lead + piece + context:
-                        yield held, slice(lead, lead + piece)
-                        held, lead = held[:, lead + piece - context :], context
+                    buffer = np.hstack([buffer, second.to_ndarray()])
+                    if buffer.shape[1] >= lead + piece + context:
+                        yield buffer, slice(lead, lead + piece)
+                        buffer, lead = buffer[:, lead + piece - context :], context
         rest = [second.to_ndarray() for second in resampler.resample(None)]
-        yield np.hstack([held, *rest]), slice(lead, None)
+        yield np.hstack([buffer, *rest]), slice(lead, None)

@@ -31,7 +31,7 @@ def spell(words: Sequence[str], alphabet: set[str], language: str | None) -> lis
     def spelled(word: str) -> str:
         word = word.replace("&", f" {_AND.get(short, '')} ")
         text = plain(_NUMBER.sub(lambda number: _in_words(number, short), word))
-        letters = _within(text, alphabet)
+        letters = _fold_accents(text, alphabet)
         if any(letter.isalpha() and letter not in alphabet for letter in letters):
             romanised = _romaniser().romanize_string(text, lcode=long).lower()
             letters = max(letters, romanised, key=lambda own: sum(c in alphabet for c in own))
@@ -40,7 +40,7 @@ def spell(words: Sequence[str], alphabet: set[str], language: str | None) -> lis
     return [spelled(word) for word in words]
 
 
-def _within(text: str, alphabet: set[str]) -> str:
+def _fold_accents(text: str, alphabet: set[str]) -> str:
     """Letters that the alphabet lacks lose their accents, and `ß` becomes `ss`."""
     return "".join(
         c if c in alphabet else unicodedata.normalize("NFKD", c.casefold()) for c in text

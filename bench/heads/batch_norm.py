@@ -1,4 +1,4 @@
-"""Batch norm whose training statistics cover every rank, on any back end."""
+"""Synchronised batch norm that, unlike `nn.SyncBatchNorm`, also runs on CPUs."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ GRADIENT_LIMIT = 1e6
 class BatchNorm(nn.BatchNorm1d):
     """Normalises (rows, channels). Ranks may hold different numbers of rows.
 
-    In training every rank must run each forward and backward pass; evaluation needs no partner.
+    In training every rank must run each forward and backward pass; evaluation is local.
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One factor, fitted on dev, that turns a classifier's scores into log-likelihoods."""
+"""Temperature scaling: one factor, fitted on dev, that turns scores into log-likelihoods."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ _BISECTIONS = 40
 
 
 def balanced_weights(labels: Tensor) -> Tensor:
-    """A weight for each clip. They sum to one, and every class that occurs has the same share."""
+    """Sample weights that sum to one, with the same total for every class that occurs."""
     weights = 1 / labels.bincount()[labels].double()
     return weights / weights.sum()
 
@@ -32,8 +32,8 @@ class Scale(nn.Module):
         """
         scores = scores.double() - scores.double().mean(dim=1, keepdim=True)
         num_clips, num_classes = scores.shape
-        truth, doubt = functional.one_hot(labels, num_classes).double(), 1 / (num_clips + 2)
-        targets = truth * (1 - doubt) + (1 - truth) * doubt / (num_classes - 1)
+        one_hot, smoothing = functional.one_hot(labels, num_classes).double(), 1 / (num_clips + 2)
+        targets = one_hot * (1 - smoothing) + (1 - one_hot) * smoothing / (num_classes - 1)
         weights = balanced_weights(labels)
 
         # The loss is convex in the factor, so its slope changes sign once.

@@ -21,7 +21,7 @@ CPU_BLOCK_VALUES = 1 << 17
 
 
 class Packing:
-    """Where each clip lies in a packed matrix."""
+    """The clip boundaries of a packed `(frames, channels)` matrix."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
@@ -31,7 +31,7 @@ class Packing:
         self._window_rows: dict[tuple[int, int], Tensor] = {}
 
     def windows(self, frames: Tensor, kernel: int, dilation: int) -> Tensor:
-        """Each frame beside its neighbours, reflected at its own clip's ends."""
+        """Unfold: each frame with its context, with reflect padding at the ends of its clip."""
         if kernel == 1:
             return frames
         if (kernel, dilation) not in self._window_rows:
@@ -75,7 +75,7 @@ class Packing:
 
 
 def pack(clips: list[Tensor]) -> tuple[Tensor, Packing]:
-    """The clips' frames as one matrix, in the precision that the products will use."""
+    """The clips' frames as one matrix, in the autocast dtype if autocast is on."""
     device = clips[0].device
     if torch.is_autocast_enabled(device.type):
         clips = [clip.to(torch.get_autocast_dtype(device.type)) for clip in clips]
@@ -125,7 +125,7 @@ def floored_std(variance: Tensor) -> Tensor:
 
 
 class _Moments(torch.autograd.Function):
-    """Keeps only its inputs for the backward pass; autograd would keep four float32 copies."""
+    """Statistics pooling that saves only its inputs; autograd would save four float32 copies."""
 
     @staticmethod
     def forward(ctx: Any, packing: Packing, *matrices: Tensor) -> tuple[Tensor, Tensor]:

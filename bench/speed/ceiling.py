@@ -1,4 +1,4 @@
-"""How many operations a forward pass needs, and how many a second the hardware can do."""
+"""The FLOPs of a forward pass, and the peak FLOP/s of the hardware."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,18 +19,18 @@ _SHAPES = {
 _REPEATS = 5
 
 
-def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
-    """Of all products, convolutions and attention, counted on tensors that hold no values."""
+def count_flops(upstream: Upstream, waves: Sequence[Tensor]) -> int:
+    """The FLOPs of all matmuls, convolutions and attention, counted on the meta device."""
     module: Any = upstream.module
     named = [*module.named_parameters(), *module.named_buffers()]
-    hollow = {name: tensor.to("meta") for name, tensor in named}
+    on_meta = {name: tensor.to("meta") for name, tensor in named}
     products, module.products = module.products, Products(torch.float32, keep_weights=False)
     try:
         by_length = {}
         for length in {len(wave) for wave in waves}:
             clip = torch.empty(max(length, module.min_samples), device="meta")
             with FlopCounterMode(display=False) as counter:
-                torch.func.functional_call(module, hollow, ([clip],))
+                torch.func.functional_call(module, on_meta, ([clip],))
             by_length[length] = counter.get_total_flops()
     finally:
         module.products = products
@@ -38,8 +38,8 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
 
 
 @torch.no_grad()
-def peak_operations_per_second(upstream: Upstream) -> float:
-    """The single fastest of several large products, with the weights laid out beforehand."""
+def peak_flops_per_second(upstream: Upstream) -> float:
+    """The best FLOP/s of several large matmuls with prepacked weights."""
     module: Any = upstream.module
     dtype, device = module.products.dtype, upstream.device
     products, rates = Products(dtype, int8=upstream.precision == "int8"), []
@@ -47,6 +47,6 @@ def peak_operations_per_second(upstream: Upstream) -> float:
         layer = nn.Linear(inputs, outputs, device=device)
         rows = torch.randn(num_rows, inputs, dtype=dtype, device=device)
         for _ in range(_REPEATS):
-            seconds = seconds_of(lambda rows=rows, layer=layer: products.linear(rows, layer))
+            seconds = seconds_of(products.linear, rows, layer)
             rates.append(2 * num_rows * inputs * outputs / seconds)
     return max(rates)

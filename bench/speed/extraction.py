@@ -1,56 +1,99 @@
 """Extracting all states, beside transformers at its best batching and the hardware's ceiling."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
 from statistics import median
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ... import upstreams
 from ..._utils.progress import say
 from ...tasks.audio import SAMPLE_RATE
-from ...tasks.protocol.sampling import shuffled
 from ...upstreams.upstream import Upstream
-from .ceiling import operations, peak_operations_per_second
-from .subject import Subject
+from .ceiling import count_flops, peak_flops_per_second
 from .timing import Row, row, seconds_of
+from .workload import Workload
 
 _ROUNDS, _TRIAL_SECONDS = 3, 10
 _LONG = "60 s segments"
 # The seconds of each clip (None: the corpus's own clips), and how many a round takes on a CPU.
 _SHAPES = {"short clips": (None, 12), "3 s chunks": (3, 12), _LONG: (60, 2)}
-_GPU_FACTOR, _MOST_BATCH_SECONDS = 16, {"cpu": 60, "cuda": 240}
+_GPU_FACTOR, _MAX_BATCH_SECONDS = 16, {"cpu": 60, "cuda": 240}
 _BATCH_SIZES = {"cpu": (1, 4, 12), "cuda": (1, 8, 32)}
-
-Contender = Callable[[list[Tensor]], object]
 
 
 @torch.no_grad()
-def time_extraction(subject: Subject) -> list[Row]:
-    ours = {subject.upstream.precision: subject.upstream}
-    if "fp32" not in ours:
-        ours["fp32"] = upstreams.load(subject.config.upstream, "fp32", str(subject.device))
-    theirs = _Transformers(subject)
-    factor = 1 if subject.device.type == "cpu" else _GPU_FACTOR
-    rows = []
+def time_extraction(work: Workload) -> Iterator[Row]:
+    default, device = work.upstream.precision, work.device
+    ours = {default: work.upstream}
+    if default != "fp32":
+        ours["fp32"] = upstreams.load(work.config.upstream, "fp32", str(device))
+    transformers = partial(_extract_with_transformers, work, *work.load_in_transformers())
+    method = (
+        f"Extraction: all states of decoded clips, median of {_ROUNDS} rounds on new clips. "
+        "transformers gets the fastest of up to three length-sorted batch sizes in a trial round. "
+        "The ceiling is the fastest of several large matrix products in the same precision."
+    )
+    if work.is_whisper and not work.upstream.module.padded_samples:
+        method += " Only transformers pads each clip to 30 s, so it does more work."
+
     for shape, (seconds, count) in _SHAPES.items():
         say(f"Timing extraction on {shape}.")
-        clips = _clips(subject, seconds)
-        trial, *rounds = (list(islice(clips, factor * count)) for _ in range(1 + _ROUNDS))
+        clips, count = _clips(work, seconds), count * (1 if device.type == "cpu" else _GPU_FACTOR)
+        trial, *rounds = (list(islice(clips, count)) for _ in range(1 + _ROUNDS))
         # A trial is cut short to save time, and holds no more clips than fit in a batch.
-        most = _MOST_BATCH_SECONDS[subject.device.type] // (seconds or 1)
-        trial = [wave[: _TRIAL_SECONDS * SAMPLE_RATE] for wave in trial[:most]]
-        contenders: dict[str, Contender] = {}
+        max_clips = _MAX_BATCH_SECONDS[device.type] // (seconds or 1)
+        trial = [wave[: _TRIAL_SECONDS * SAMPLE_RATE] for wave in trial[:max_clips]]
+        batch_sizes = {}
         for precision, upstream in ours.items():
-            contenders[precision] = partial(_extract, upstream)
-            contenders[precision](trial)
-            name, contender = theirs.at_best_batching(trial, precision)
-            contenders[name] = contender
-        rows += _compared(subject, shape, contenders, rounds)
-    return rows
+            _extract(upstream, trial)
+            batch_sizes[precision] = _best_batch_size(
+                partial(transformers, precision), trial, device
+            )
+
+        # All take turns on each round's clips, so a drifting machine treats them alike.
+        our_speeds, their_speeds, gflops, peaks = defaultdict(list), defaultdict(list), [], []
+        for waves in rounds:
+            peaks.append(peak_flops_per_second(work.upstream) / 1e9)
+            for precision, size in batch_sizes.items():
+                spent = seconds_of(_extract, ours[precision], waves)
+                our_speeds[precision].append(sum(map(len, waves)) / SAMPLE_RATE / spent)
+                if precision == default:
+                    gflops.append(count_flops(work.upstream, waves) / spent / 1e9)
+                # One at a time, equally long segments cost the same, so one of them is enough.
+                theirs = waves[:1] if shape == _LONG and size == 1 else waves
+                spent = seconds_of(transformers, precision, size, theirs)
+                their_speeds[precision].append(sum(map(len, theirs)) / SAMPLE_RATE / spent)
+
+        for precision in ours:
+            job, speed = f"extraction of {shape}, {precision}", median(our_speeds[precision])
+            for other in ours if precision == default else [precision]:
+                mode = "fp32" if other == "fp32" else "bf16 autocast"
+                beside = f"transformers {mode}, batches of {batch_sizes[other]}"
+                yield row(job, speed, beside, median(their_speeds[other]), "x real time", method)
+            if precision == default:
+                beside = "matrix-product ceiling"
+                yield row(job, median(gflops), beside, median(peaks), "GFLOP/s", method)
+
+
+def _clips(work: Workload, seconds: int | None) -> Iterator[Tensor]:
+    """The corpus's clips without end, or pieces of that many seconds cut from them."""
+    rest = torch.zeros(0)
+    for rows in cycle(work.shuffled_rows[:, None]):
+        waves = work.waves(rows)
+        if seconds:
+            *waves, rest = torch.cat([rest, *waves]).split(seconds * SAMPLE_RATE)
+        yield from waves
+
+
+def _best_batch_size(extract: Callable, waves: list[Tensor], device: torch.device) -> int:
+    sizes = sorted({min(size, len(waves)) for size in _BATCH_SIZES[device.type]})
+    extract(1, [waves[0][:SAMPLE_RATE]])  # the first call also compiles kernels
+    return min(sizes, key=lambda size: seconds_of(extract, size, waves)) if sizes[1:] else 1
 
 
 def _extract(upstream: Upstream, waves: list[Tensor]) -> None:
@@ -58,77 +101,16 @@ def _extract(upstream: Upstream, waves: list[Tensor]) -> None:
         upstream(waves[batch])
 
 
-def _compared(
-    subject: Subject, shape: str, contenders: dict[str, Contender], rounds: list[list[Tensor]]
-) -> Iterator[Row]:
-    """Contenders take turns on each round's clips, so a drifting machine treats them alike."""
-    upstream, default = subject.upstream, subject.upstream.precision
-    speeds: dict[str, list[float]] = {name: [] for name in contenders}
-    rates, peaks = [], []
-    for waves in rounds:
-        peaks.append(peak_operations_per_second(upstream))
-        for name, run in contenders.items():
-            # One at a time, equally long segments cost the same, so one of them is enough.
-            own = waves[:1] if shape == _LONG and name.endswith("batches of 1") else waves
-            seconds = seconds_of(partial(run, own))
-            speeds[name].append(sum(map(len, own)) / SAMPLE_RATE / seconds)
-            rates += [operations(upstream, own) / seconds] if name == default else []
-    method = (
-        f"Extraction: all states of decoded clips, median of {_ROUNDS} rounds on new clips. "
-        "transformers gets the fastest of up to three length-sorted batch sizes in a trial round. "
-        "The ceiling is the fastest of several large matrix products in the same precision."
-    )
-    if subject.is_whisper and not upstream.module.padded_samples:
-        method += " Only transformers pads each clip to 30 s, so it does more work."
-    for own in (name for name in contenders if not name.startswith("transformers")):
-        job = f"extraction of {shape}, {own}"
-        for other in (name for name in contenders if name.startswith("transformers")):
-            if own == default or own in other:
-                speed, their_speed = median(speeds[own]), median(speeds[other])
-                yield row(job, speed, other, their_speed, "x real time", method)
-        if own == default:
-            rate, peak = median(rates) / 1e9, median(peaks) / 1e9
-            yield row(job, rate, "matrix-product ceiling", peak, "GFLOP/s", method)
-
-
-def _clips(subject: Subject, seconds: int | None) -> Iterator[Tensor]:
-    """The corpus's clips without end, or pieces of that many seconds cut from them."""
-    rest = torch.zeros(0)
-    for index in cycle(shuffled(len(subject.data.windows), 0, 0)):
-        (wave,) = subject.waves(np.array([index]))
-        if seconds is None:
-            yield wave
-            continue
-        *whole, rest = torch.cat([rest, wave]).split(seconds * SAMPLE_RATE)
-        yield from whole
-
-
-class _Transformers:
-    def __init__(self, subject: Subject) -> None:
-        self._model, self._extractor = subject.in_transformers()
-        self._device, self._is_whisper = subject.device, subject.is_whisper
-
-    def at_best_batching(self, waves: list[Tensor], precision: str) -> tuple[str, Contender]:
-        sizes = sorted({min(size, len(waves)) for size in _BATCH_SIZES[self._device.type]})
-        contenders = {size: partial(self._extract, size, precision) for size in sizes}
-        contenders[1]([waves[0][:SAMPLE_RATE]])  # the first call also compiles kernels
-        size = sizes[0]
-        if len(sizes) > 1:
-            size = min(sizes, key=lambda size: seconds_of(partial(contenders[size], waves)))
-        mode = "bf16 autocast" if precision != "fp32" else "fp32"
-        return f"transformers {mode}, batches of {size}", contenders[size]
-
-    def _extract(self, batch_size: int, precision: str, waves: list[Tensor]) -> None:
-        # Whisper's extractor pads to 30 s, and would drop all beyond.
-        padding = "max_length" if self._is_whisper else True
-        if self._is_whisper:
-            waves = [part for wave in waves for part in wave.split(self._extractor.n_samples)]
-        clips = sorted((wave.numpy() for wave in waves), key=len)
-        extract = partial(
-            self._extractor, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt"
-        )
-        batches = [extract(clips[i : i + batch_size]) for i in range(0, len(clips), batch_size)]
-        # Entered once, autocast converts each weight once.
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=precision != "fp32"):
-            for inputs in batches:
-                self._model(**inputs.to(self._device), output_hidden_states=True)
+def _extract_with_transformers(
+    work: Workload, model: Any, extractor: Any, precision: str, size: int, waves: list[Tensor]
+) -> None:
+    if work.is_whisper:  # its extractor pads to 30 s, and would drop all beyond
+        waves = [part for wave in waves for part in wave.split(extractor.n_samples)]
+    clips = sorted((wave.numpy() for wave in waves), key=len)
+    padding = "max_length" if work.is_whisper else True
+    extract = partial(extractor, sampling_rate=SAMPLE_RATE, padding=padding, return_tensors="pt")
+    batches = [extract(clips[first : first + size]) for first in range(0, len(clips), size)]
+    # Entered once, autocast converts each weight once.
+    with torch.autocast(work.device.type, torch.bfloat16, enabled=precision != "fp32"):
+        for inputs in batches:
+            model(**inputs.to(work.device), output_hidden_states=True)

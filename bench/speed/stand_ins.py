@@ -1,4 +1,4 @@
-"""The headline architectures with random weights, which cost as much to run as trained ones."""
+"""Random-weight models that are timed in place of checkpoints that cannot be downloaded."""
 
 from pathlib import Path
 

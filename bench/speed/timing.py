@@ -1,18 +1,13 @@
-"""Clocks, and the rows that report them."""
+"""Timing of calls and of whole processes, for `lidbench speed` and the scripts in benchmarks/."""
 
-import multiprocessing
+import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import TypedDict, TypeVar
-
-import torch
+from time import perf_counter
+from typing import Any, NamedTuple, TypedDict
 
 from ..._utils.errors import RunError
-
-Output = TypeVar("Output")
 
 
 class Row(TypedDict):
@@ -26,41 +21,53 @@ class Row(TypedDict):
     method: str
 
 
-def row(job: str, ours: float, beside: str, theirs: float, unit: str, method: str) -> Row:
-    is_cost = unit in ("s", "GB")
-    ratio = theirs / ours if is_cost else ours / theirs
+class Process(NamedTuple):
+    stdout: str
+    seconds: float
+    peak_gb: float
+    """On Linux it is never below the memory of the caller."""
+
+
+def row(
+    job: str, ours: float, beside: str | None, theirs: float | None, unit: str, method: str
+) -> Row:
+    ratio = theirs and (theirs / ours if unit in ("s", "GB") else ours / theirs)
     return Row(
         job=job, beside=beside, lidbench=ours, other=theirs, unit=unit, ratio=ratio, method=method
     )
 
 
-def seconds_of(function: Callable[[], object]) -> float:
-    _wait_for_gpus()
-    started = time.perf_counter()
-    function()
-    _wait_for_gpus()
-    return time.perf_counter() - started
+def seconds_of(function: Callable[..., object], *arguments: object) -> float:
+    """The wall-clock time of one call, including the work that it queues on GPUs."""
+    _synchronise()
+    started = perf_counter()
+    function(*arguments)
+    _synchronise()
+    return perf_counter() - started
 
 
-def _wait_for_gpus() -> None:
-    if torch.cuda.is_initialized():
-        for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
-            torch.cuda.synchronize(index)
+def _synchronise() -> None:
+    from torch import cuda
+
+    if cuda.is_initialized():
+        for index in filter(cuda.memory_reserved, range(cuda.device_count())):
+            cuda.synchronize(index)
 
 
-def python(*arguments: object) -> str:
-    """Run a whole process, as a user would, and give what it printed."""
-    command = [sys.executable, "-P", *map(str, arguments)]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if finished.returncode:
+def run_python(*arguments: object, **popen_options: Any) -> Process:
+    """Run `python ARGUMENTS` to its end."""
+    command, started = [sys.executable, "-P", *map(str, arguments)], perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen_options) as process:
+        try:
+            stdout = process.stdout.read() if process.stdout else ""
+            _, status, usage = os.wait4(process.pid, 0)
+        finally:
+            process.kill()  # if the caller is interrupted
+    if status:
         raise RunError("A timed command failed; its message is above.")
-    return finished.stdout
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Process(stdout, perf_counter() - started, peak_bytes / 1e9)
 
 
-def lidbench(*arguments: object) -> str:
-    return python("-m", "lidbench", *arguments)
-
-
-def in_fresh_process(function: Callable[[], Output]) -> Output:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function).result()
+def run_lidbench(*arguments: object, **popen_options: Any) -> Process:
+    return run_python("-m", "lidbench", *arguments, **popen_options)

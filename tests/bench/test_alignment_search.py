@@ -5,9 +5,9 @@ import pytest
 
 from lidbench.bench.alignment import viterbi
 from lidbench.bench.alignment.activity import levels_db, regions
-from lidbench.bench.alignment.anchors import order_gain, place_words
-from lidbench.bench.alignment.chain import build_chain
-from lidbench.bench.alignment.evidence import FIRST_LETTER, Evidence
+from lidbench.bench.alignment.anchors import align_words, order_gain
+from lidbench.bench.alignment.emissions import FIRST_LETTER, Emissions
+from lidbench.bench.alignment.graph import build_graph
 from lidbench.bench.alignment.spelling import spell
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -20,7 +20,7 @@ def random_words(count, seed):
 
 
 def sing(words):
-    """Evidence with a spike for each letter and a rest after every sixth word; and the onsets."""
+    """Emissions with a spike for each letter and a rest after every sixth word; and the onsets."""
     spikes, onsets, frame = [], [], 40
     for number, word in enumerate(words, 1):
         onsets.append(frame)
@@ -30,31 +30,31 @@ def sing(words):
     scores[:, :FIRST_LETTER] = 0
     frames, columns = np.array(spikes).T
     scores[frames, :FIRST_LETTER], scores[frames, columns] = -2, 2
-    return Evidence(scores, scores > 0, COLUMNS, 50.0), onsets
+    return Emissions(scores, scores > 0, COLUMNS, 50.0), onsets
 
 
 def lines_for(words):
     return [number // 6 for number in range(len(words))]
 
 
-@pytest.mark.parametrize("skips", [None, viterbi.Skips(1.0, 0.05)])
+@pytest.mark.parametrize("skips", [None, viterbi.SkipCosts(1.0, 0.05)])
 @pytest.mark.parametrize("seed", range(5))
 def test_blocks_find_the_best_path_of_a_full_table(monkeypatch, seed, skips):
     monkeypatch.setattr(viterbi, "_BLOCK_FRAMES", 7)
     words = random_words(8, seed)
     scores = np.random.default_rng(seed).normal(size=(90, 29)).astype(np.float32)
-    chain = build_chain(words, lines_for(words), Evidence(scores, scores > 0, COLUMNS, 50.0))
-    size, pauses = len(chain.columns), chain.pauses
+    graph = build_graph(words, lines_for(words), Emissions(scores, scores > 0, COLUMNS, 50.0))
+    size, pauses = len(graph.columns), graph.pauses
     moves = np.full((size, size), -np.inf)
     for back in range(3):
-        moves[np.arange(size - back), np.arange(back, size)] = -chain.costs[back, back:]
+        moves[np.arange(size - back), np.arange(back, size)] = -graph.costs[back, back:]
     leaps = np.where(np.eye(size), 0, -np.inf)
     for a, b in ((a, b) for a in pauses for b in pauses if a < b and skips):
         leaps[a, b] = -skips.once - skips.per_state * (b - a)
 
     best = np.r_[0, np.full(size - 1, -np.inf)]
-    path, total, state = viterbi.best_path(scores, chain, skips), 0, 0
-    for row, now in zip(scores[:, chain.columns], path, strict=True):
+    path, total, state = viterbi.best_path(scores, graph, skips), 0, 0
+    for row, now in zip(scores[:, graph.columns], path, strict=True):
         best = (((best[:, None] + moves).max(axis=0) + row)[:, None] + leaps).max(axis=0)
         total, state = total + (moves[state] + row + leaps[:, now]).max(), now
     assert total == pytest.approx(best[-2:].max(), abs=1e-3)
@@ -63,31 +63,31 @@ def test_blocks_find_the_best_path_of_a_full_table(monkeypatch, seed, skips):
 @pytest.mark.parametrize("segmented", [True, False])
 def test_words_start_at_their_first_letter(segmented):
     words = random_words(60, 0)
-    evidence, onsets = sing(words)
-    placed = place_words(words, lines_for(words), evidence, segmented)
-    assert placed.starts.tolist() == onsets
-    assert placed.anchored.all()
-    assert [cut.word for cut in placed.cuts] == list(range(0, 61, 12 if segmented else 60))
+    emissions, onsets = sing(words)
+    spans = align_words(words, lines_for(words), emissions, segmented)
+    assert spans.starts.tolist() == onsets
+    assert spans.anchored.all()
+    assert [cut.word for cut in spans.cuts] == list(range(0, 61, 12 if segmented else 60))
 
 
 def test_an_unsung_verse_moves_no_other_word():
     words = random_words(48, 0)
-    evidence, onsets = sing(words)
+    emissions, onsets = sing(words)
     pasted = words[:24] + random_words(24, 1) + words[24:]
-    placed = place_words(pasted, lines_for(pasted), evidence, True)
-    assert np.flatnonzero(placed.skipped).tolist() == list(range(24, 48))
-    assert placed.starts[~placed.skipped].tolist() == onsets
-    assert (np.diff(np.column_stack([placed.starts, placed.ends]).ravel()) >= 0).all()
-    single = place_words(pasted, lines_for(pasted), evidence, False)
-    assert single.starts[~placed.skipped].tolist() != onsets
+    spans = align_words(pasted, lines_for(pasted), emissions, True)
+    assert np.flatnonzero(spans.skipped).tolist() == list(range(24, 48))
+    assert spans.starts[~spans.skipped].tolist() == onsets
+    assert (np.diff(np.column_stack([spans.starts, spans.ends]).ravel()) >= 0).all()
+    single = align_words(pasted, lines_for(pasted), emissions, False)
+    assert single.starts[~spans.skipped].tolist() != onsets
 
 
 def test_only_its_own_lyrics_fit_a_song_in_order():
     own, other = random_words(60, 0), random_words(60, 1)
-    evidence, lines = sing(own)[0], lines_for(own)
+    emissions, lines = sing(own)[0], lines_for(own)
 
     def gain(words):
-        return order_gain(words, lines, evidence, place_words(words, lines, evidence, True))
+        return order_gain(words, lines, emissions, align_words(words, lines, emissions, True))
 
     assert gain(own) > 5 > 0.5 > abs(gain(other))
     assert gain(["la"] * 60) is None
@@ -97,14 +97,14 @@ def test_long_lyrics_are_searched_in_a_band_without_a_full_table(monkeypatch):
     monkeypatch.setattr(viterbi, "_BAND_STATES", 1500)
     monkeypatch.setattr(viterbi, "_BLOCK_FRAMES", 100)
     words = random_words(400, 0)
-    evidence, onsets = sing(words)
-    chain = build_chain(words, lines_for(words), evidence)
+    emissions, onsets = sing(words)
+    graph = build_graph(words, lines_for(words), emissions)
     tracemalloc.start()
-    path = viterbi.best_path(evidence.scores, chain)
+    path = viterbi.best_path(emissions.scores, graph)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert path.searchsorted(chain.pauses[:-1] + 1).tolist() == onsets
-    assert peak_bytes < len(path) * len(chain.columns) / 20
+    assert path.searchsorted(graph.pauses[:-1] + 1).tolist() == onsets
+    assert peak_bytes < len(path) * len(graph.columns) / 20
 
 
 def test_words_are_spelled_in_the_recognisers_letters():

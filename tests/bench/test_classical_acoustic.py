@@ -6,9 +6,9 @@ from scipy.stats import multivariate_normal
 from sklearn.mixture import GaussianMixture
 from torch.testing import assert_close
 
+from lidbench.bench.heads.classical.batches import cached_on_disk, rebatch
 from lidbench.bench.heads.classical.gmm import Gmm
 from lidbench.bench.heads.classical.gsv import Gsv
-from lidbench.bench.heads.classical.passes import regrouped, spooled
 from lidbench.bench.heads.classical.ubm import Ubm
 from lidbench.bench.heads.classical.variability import TotalVariability
 from lidbench.upstreams.seeding import seeded
@@ -29,6 +29,15 @@ def started_at(frames, gaussians):
     ubm = Ubm(frames.shape[1], gaussians)
     ubm.means.copy_(frames[:gaussians])
     return ubm
+
+
+def em_log_likelihoods(ubm, frames, iterations):
+    """The mean log-likelihood of the frames before each iteration."""
+    found = []
+    for _ in range(iterations):
+        found.append(float(ubm.log_likelihoods([frames], torch.zeros_like(ubm.means)[None])))
+        ubm.em_step(frames)
+    return found
 
 
 def reference_of(ubm, means=None):
@@ -61,7 +70,7 @@ def test_the_ubm_matches_scikit_learn_from_the_same_start():
         means_init=frames[:16].double().numpy(),
         precisions_init=np.ones((16, 6)),
     ).fit(frames.double().numpy())
-    log_likelihoods = [ubm.em_step(frames) for _ in range(10)]
+    log_likelihoods = em_log_likelihoods(ubm, frames, 10)
     np.testing.assert_allclose(log_likelihoods, reference.lower_bounds_, atol=1e-5)
     np.testing.assert_allclose(ubm.weights, reference.weights_, atol=1e-5)
     np.testing.assert_allclose(ubm.means, reference.means_, atol=1e-4)
@@ -74,7 +83,7 @@ def test_em_never_lowers_the_ubms_likelihood(num_frames):
     frames[::3] = frames[0].clone()  # digital silence, which meets the variance floor
     ubm = started_at(frames, 12)
     ubm.means[-1] = 50  # a Gaussian that no frame uses
-    steps = np.diff([ubm.em_step(frames) for _ in range(40)])
+    steps = np.diff(em_log_likelihoods(ubm, frames, 40))
     assert steps.min() > -1e-4
     assert steps.sum() > 0.5
 
@@ -114,6 +123,16 @@ def planted_statistics(loadings, factors, most_frames=30):
     )
 
 
+def log_likelihood_gain(model, counts, sums):
+    """The mean log-likelihood of the statistics, less that under the UBM."""
+    loadings = model.loadings.double()
+    precisions = torch.einsum("ng,grs->nrs", counts.double(), loadings.mT @ loadings)
+    precisions += torch.eye(loadings.shape[2])
+    projections = torch.einsum("ngd,gdr->nr", sums.double(), loadings)
+    squares = (projections * torch.linalg.solve(precisions, projections[..., None])[..., 0]).sum(1)
+    return float((squares - precisions.logdet()).mean() / 2)
+
+
 def test_ivectors_and_their_objective_are_those_of_the_gaussian_model():
     model = TotalVariability(3, 2, 4)
     model(torch.ones(1, 3), torch.ones(1, 3, 2))  # what it derives must not outlive a load
@@ -127,7 +146,9 @@ def test_ivectors_and_their_objective_are_those_of_the_gaussian_model():
     with_subspace, without = (
         multivariate_normal(cov=c).logpdf(offsets) for c in (covariance, noise)
     )
-    assert model.em_step([(counts, sums)]) == pytest.approx(with_subspace - without, rel=1e-5)
+    assert log_likelihood_gain(model, counts, sums) == pytest.approx(
+        with_subspace - without, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("num_clips", "most_frames"), [(3, 2000), (40, 3), (300, 30)])
@@ -138,7 +159,10 @@ def test_em_never_lowers_the_total_variability_objective(num_clips, most_frames)
     counts[:, 0], sums[:, 0] = 0, 0
     model = TotalVariability(40, 5, 8)
     blocks = list(zip(counts.split(64), sums.split(64), strict=True))
-    gains = np.array([model.em_step(blocks) for _ in range(20)])
+    gains = []
+    for _ in range(20):
+        gains.append(log_likelihood_gain(model, counts, sums))
+        model.em_step(blocks)
     assert np.diff(gains).min() > -1e-6 * gains[-1]
     assert gains[-1] > gains[1] > gains[0]
 
@@ -163,9 +187,9 @@ def test_ivectors_recover_a_planted_subspace_from_frames():
     assert_close(ivectors.T.cov(), torch.eye(3), atol=0.05, rtol=0)
 
 
-def test_spooled_blocks_replay_every_row_in_order():
+def test_blocks_cached_on_disk_replay_every_row_in_order():
     rows, labels = torch.randn(23, 2, 3), torch.arange(23)
-    records = regrouped(zip(rows.split(3), labels.split(3), strict=True), 8)
-    with spooled(records, rows.device) as replay:
+    records = rebatch(zip(rows.split(3), labels.split(3), strict=True), 8)
+    with cached_on_disk(records) as replay:
         for _ in range(2):
             assert_close(list(replay()), list(zip(rows.split(9), labels.split(9), strict=True)))

@@ -103,7 +103,7 @@ def test_the_scale_restores_true_log_likelihoods(exaggeration):
     assert scale.factor * exaggeration == pytest.approx(1, abs=0.05)
 
 
-def test_a_separable_dev_leaves_laplaces_doubt():
+def test_a_separable_dev_keeps_the_label_smoothing():
     scale, labels = Scale(), torch.arange(18) % 3
     scale.fit(torch.eye(3)[labels], labels)
     assert scale(torch.eye(3)).softmax(1).diagonal().tolist() == pytest.approx([19 / 20] * 3)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from lidbench import UserError
 from lidbench.bench.heads.classical import phonotactics
-from lidbench.bench.heads.classical.ngrams import Tokeniser, tally
+from lidbench.bench.heads.classical.ngrams import Tokeniser, sum_by_key
 from lidbench.bench.heads.classical.prlm import Prlm
 from lidbench.upstreams.contract import Stream
 
@@ -152,9 +152,9 @@ def test_a_thousand_units_take_space_only_for_what_was_seen():
         Prlm(1000, 2, order=7)
 
 
-def test_a_tally_of_many_parts_is_their_histogram():
+def test_sums_by_key_over_many_parts_are_their_histogram():
     keys = torch.randint(1000, (600_000,), generator=torch.Generator().manual_seed(0))
-    _, sums = tally((part, torch.ones_like(part)) for part in keys.split(50_000))
+    _, sums = sum_by_key((part, torch.ones_like(part)) for part in keys.split(50_000))
     assert_close(sums, keys.bincount())
 
 

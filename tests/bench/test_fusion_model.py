@@ -15,8 +15,8 @@ def draw(truth, skill, seed, size=6):
     return log_softmax(skill * (skill * np.eye(size)[truth] + noise), axis=1)
 
 
-def fit(scores, truth, heard_voices=False):
-    return fit_fuser(scores, truth, np.arange(len(truth)), heard_voices)
+def fit(scores, truth, dev_shares_speakers=False):
+    return fit_fuser(scores, truth, np.arange(len(truth)), dev_shares_speakers)
 
 
 def bits(scores, truth):
@@ -66,7 +66,7 @@ def test_calibration_recovers_true_posteriors_at_any_scale(factor):
 
 def test_a_dev_of_heard_voices_softens_but_never_sharpens():
     dev = draw(DEV, 2, 0)
-    shy, sure = (fit([factor * dev], DEV, heard_voices=True) for factor in (0.2, 5))
+    shy, sure = (fit([factor * dev], DEV, dev_shares_speakers=True) for factor in (0.2, 5))
     assert shy.withheld_sharpening == pytest.approx(5, rel=0.2)
     assert shy.fuser([0.2 * dev]).std(1).mean() == pytest.approx(0.2 * dev.std(1).mean(), rel=0.02)
     assert sure.withheld_sharpening is None

@@ -11,7 +11,7 @@ from . import Frames
 
 
 class Pca(nn.Module):
-    """Centres each stream and keeps its strongest directions, in falling order and unscaled."""
+    """Centres each stream and projects it on its first principal components, without whitening."""
 
     def __init__(self, streams: Sequence[Stream], num_components: int) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Pca(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         columns = frames.split(self._widths, dim=1)
-        return torch.cat([part(own) for part, own in zip(self._parts, columns, strict=True)], dim=1)
+        return torch.cat([part(x) for part, x in zip(self._parts, columns, strict=True)], dim=1)
 
     def fit(self, frames: Frames) -> None:
         sums = [torch.zeros_like(part.mean, dtype=torch.float64) for part in self._parts]
@@ -31,9 +31,9 @@ class Pca(nn.Module):
         for batch in frames():
             count += len(batch)
             columns = batch.double().split(self._widths, dim=1)
-            for total, product, own in zip(sums, products, columns, strict=True):
-                total += own.sum(dim=0)
-                product.addmm_(own.T, own)
+            for total, product, x in zip(sums, products, columns, strict=True):
+                total += x.sum(dim=0)
+                product.addmm_(x.T, x)
         if count <= (needed := max(stream.width for stream in self.streams)):
             raise UserError(
                 f"pca needs more than {needed:,} frames, and train has {count:,}. "

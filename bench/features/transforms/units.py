@@ -31,14 +31,14 @@ class Units(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         columns = frames.split(self._widths, dim=1)
-        labels = torch.stack([part(own) for part, own in zip(self._parts, columns, strict=True)], 1)
+        labels = torch.stack([part(x) for part, x in zip(self._parts, columns, strict=True)], 1)
         one_hot = frames.new_zeros(*labels.shape, self._num_units)
         return one_hot.scatter_(2, labels[..., None], 1.0).flatten(1)
 
     def fit(self, frames: Frames) -> None:
         width, generator = sum(self._widths), np.random.default_rng(self._seed)
-        affordable = max(_SAMPLE_BYTES // (4 * width), self._num_units)
-        size = min(_FRAMES_PER_UNIT * self._num_units, affordable)
+        max_size = max(_SAMPLE_BYTES // (4 * width), self._num_units)
+        size = min(_FRAMES_PER_UNIT * self._num_units, max_size)
         sample = uniform_sample(frames(), size, width, generator)
         if len(sample) < self._num_units:
             raise UserError(
@@ -46,8 +46,8 @@ class Units(nn.Module):
                 f"{len(sample):,}. Lower units, or train on more audio."
             )
         columns = np.split(sample, np.cumsum(self._widths)[:-1], axis=1)
-        for part, own in zip(self._parts, columns, strict=True):
-            part.fit(np.ascontiguousarray(own), int(generator.integers(2**31)))
+        for part, x in zip(self._parts, columns, strict=True):
+            part.fit(np.ascontiguousarray(x), int(generator.integers(2**31)))
 
 
 class _Codebook(nn.Module):

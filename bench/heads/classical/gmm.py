@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from .. import Batches
 from ..scale import Scale
-from .passes import collect
+from .batches import collect
 from .ubm import AdaptableUbm
 
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from .. import Batches
 from ..backends import Svm
-from .passes import collect
+from .batches import collect
 from .ubm import AdaptableUbm
 
 

@@ -1,12 +1,12 @@
-"""I-vectors: a clip's place in the total variability subspace, classified by a back-end."""
+"""The i-vector head: a UBM, a total variability model and a back-end."""
 
 from torch import Tensor, nn
 
 from ...._utils.progress import progress
 from .. import Batches
 from ..backends import BACKENDS
+from .batches import cached_on_disk, collect, concatenate, rebatch
 from .options import check_choice, check_positive
-from .passes import collect, joined, regrouped, spooled
 from .ubm import Ubm
 from .variability import TotalVariability
 
@@ -34,12 +34,14 @@ class IVector(nn.Module):
     def fit(self, train: Batches, dev: Batches) -> None:
         self.ubm.fit(train)
         statistics = ((*self.ubm.statistics(clips), labels) for clips, labels in train())
-        with spooled(regrouped(statistics, _BLOCK_CLIPS), self.ubm.means.device) as blocks:
+        with cached_on_disk(rebatch(statistics, _BLOCK_CLIPS)) as blocks:
             with progress("Fitting the total variability", self.iterations) as advance:
                 for _ in range(self.iterations):
                     self.variability.em_step(block[:2] for block in blocks())
                     advance(1)
-            vectors = joined((self.variability(counts, sums), y) for counts, sums, y in blocks())
+            vectors = concatenate(
+                (self.variability(counts, sums), y) for counts, sums, y in blocks()
+            )
         self.classifier.fit(vectors, collect(self.ivectors, dev))
 
     def ivectors(self, clips: list[Tensor]) -> Tensor:

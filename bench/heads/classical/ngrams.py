@@ -15,14 +15,14 @@ from torch.nn import functional
 
 from .... import UserError
 from ....upstreams.contract import Stream
-from .passes import joined
+from .batches import concatenate
 
 PATHS = 64
-_LEAST_MERGE = 2**18
+_MIN_MERGED_KEYS = 2**18
 
 
 class Counts(NamedTuple):
-    """The n-grams of the highest order in a batch. Each token and each end of a clip ends one."""
+    """A batch's n-grams of the highest order, as a sparse `(clips, keys)` matrix of counts."""
 
     clips: Tensor
     keys: Tensor
@@ -41,7 +41,7 @@ class Tokeniser:
 
     @property
     def num_symbols(self) -> int:
-        """How many things can follow a history: the tokens and the end."""
+        """The vocabulary size: the tokens and the end of a clip."""
         return self.stream.width + (self.stream.blank is None)
 
     def suffixes(self, keys: Tensor) -> Iterator[Tensor]:
@@ -50,11 +50,11 @@ class Tokeniser:
 
     def count(self, clips: list[Tensor]) -> Counts:
         keys, counts = zip(*(self._count(self._paths(clip)) for clip in clips), strict=True)
-        owners = [torch.full_like(own, clip) for clip, own in enumerate(keys)]
-        return Counts(torch.cat(owners), torch.cat(keys), torch.cat(counts))
+        clip_indices = [torch.full_like(own, clip) for clip, own in enumerate(keys)]
+        return Counts(torch.cat(clip_indices), torch.cat(keys), torch.cat(counts))
 
     def _paths(self, frames: Tensor) -> Tensor:
-        """Equally likely readings of a clip, as `(paths, frames)` of columns."""
+        """The best path or sampled paths through a clip, as `(paths, frames)` of token indices."""
         if self.stream.blank is None:
             peaks, units = frames.max(dim=1)
             if (peaks != 1).any() or frames.count_nonzero() != len(frames):
@@ -74,9 +74,9 @@ class Tokeniser:
                 "head_options.counts=expected needs posteriors, and these do not sum to one. "
                 "Leave the PLLR as they are, with layer_norm=false."
             )
-        # Every frame is cut at the same even quantiles, dealt to the paths in a fixed random order.
-        dealt = torch.rand(len(cumulative), PATHS, generator=torch.Generator().manual_seed(0))
-        quantiles = (dealt.argsort(dim=1).to(frames.device) + 0.5) / PATHS
+        # Every frame is cut at the same even quantiles, given to the paths in a fixed random order.
+        noise = torch.rand(len(cumulative), PATHS, generator=torch.Generator().manual_seed(0))
+        quantiles = (noise.argsort(dim=1).to(frames.device) + 0.5) / PATHS
         return torch.searchsorted(cumulative, quantiles * cumulative[:, -1:]).T
 
     def _count(self, paths: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,25 +96,25 @@ class Tokeniser:
         return keys, counts.double() / len(paths)
 
 
-def tally(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The sorted distinct keys, and the sum of each one's values, in memory for those alone."""
-    held: list[tuple[Tensor, Tensor]] = []
+def sum_by_key(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The sorted distinct keys and each one's summed values. Memory grows only with these."""
+    pending: list[tuple[Tensor, Tensor]] = []
     num_unmerged = 0
     for part in parts:
-        held.append(part)
+        pending.append(part)
         num_unmerged += len(part[0])
-        if num_unmerged > max(_LEAST_MERGE, len(held[0][0])):
-            held, num_unmerged = [_merged(held)], 0
-    return _merged(held)
+        if num_unmerged > max(_MIN_MERGED_KEYS, len(pending[0][0])):
+            pending, num_unmerged = [_merge(pending)], 0
+    return _merge(pending)
 
 
-def _merged(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    keys, values = joined(parts)
+def _merge(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    keys, values = concatenate(parts)
     keys, places = keys.unique(return_inverse=True)
     return keys, values.new_zeros(len(keys), *values.shape[1:]).index_add_(0, places, values)
 
 
-def find(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each key lies in a sorted table, and whether it is there at all."""
+def look_up(table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Each key's index in a sorted table, and whether it is in the table."""
     places = torch.searchsorted(table, keys).clamp(max=len(table) - 1)
     return places, table[places] == keys

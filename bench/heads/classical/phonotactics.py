@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import Svm
-from .ngrams import Counts, Tokeniser, find, tally
-from .passes import joined
+from .batches import concatenate
+from .ngrams import Counts, Tokeniser, look_up, sum_by_key
 
 CountedSplit = Callable[[], Iterable[tuple[Counts, Tensor]]]
-"""Each call gives every batch's counts and classes."""
+"""Each call gives every batch's counts and labels."""
 
 SVM_NGRAMS = 20_000
 
 
 class _Table(nn.Module):
-    """A sparse map from keys to numbers, which takes its size from the state that it loads."""
+    """A sparse map from keys to values. Loading a state dict resizes it."""
 
     keys: Tensor
     values: Tensor
@@ -30,7 +30,7 @@ class _Table(nn.Module):
         self.register_load_state_dict_pre_hook(_Table._resize)
 
     def forward(self, keys: Tensor) -> Tensor:
-        places, is_found = find(self.keys, keys)
+        places, is_found = look_up(self.keys, keys)
         return self.values[places].where(is_found, self.default)
 
     def _resize(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -51,24 +51,25 @@ class WittenBell(nn.Module):
         self.seen, self.back_off = _Table(default=0.0), _Table(default=1.0)
 
     def fit(self, train: CountedSplit, dev: CountedSplit) -> None:
-        keys, counts = tally(
+        keys, counts = sum_by_key(
             (suffixes * self.num_classes + labels[batch.clips], batch.counts)
             for batch, labels in train()
             for suffixes in self.tokeniser.suffixes(batch.keys)
         )
         ngrams, labels = keys // self.num_classes, keys % self.num_classes
-        owners = ngrams // self.tokeniser.base * self.num_classes + labels
-        histories, sums = tally([(owners, torch.stack([counts, counts.clamp(max=1)], dim=1))])
+        history_keys = ngrams // self.tokeniser.base * self.num_classes + labels
+        tokens_and_types = torch.stack([counts, counts.clamp(max=1)], dim=1)
+        histories, sums = sum_by_key([(history_keys, tokens_and_types)])
         totals, types = sums.T
         # After the empty history every symbol counts as seen, which is add-one smoothing.
         types = types.where(histories >= self.num_classes, self.tokeniser.num_symbols)
         masses = totals + types
         self.seen.keys = keys
-        self.seen.values = (counts / masses[find(histories, owners)[0]]).float()
+        self.seen.values = (counts / masses[look_up(histories, history_keys)[0]]).float()
         self.back_off.keys, self.back_off.values = histories, (types / masses).float()
 
     def probabilities(self, keys: Tensor) -> Tensor:
-        """Of each n-gram's last token given the others, as `(n-grams, classes)`."""
+        """P(last token | history) of each n-gram, as `(n-grams, classes)`."""
         labels = torch.arange(self.num_classes, device=keys.device)
         result = keys.new_ones((), dtype=torch.float64) / self.tokeniser.num_symbols
         for ngrams in self.tokeniser.suffixes(keys[:, None]):
@@ -102,7 +103,7 @@ class NgramSvm(nn.Module):
         self.classifier = Svm(size, num_classes)
 
     def fit(self, train: CountedSplit, dev: CountedSplit) -> None:
-        keys, counts = tally(
+        keys, counts = sum_by_key(
             (suffixes, batch.counts)
             for batch, _ in train()
             for suffixes in self.tokeniser.suffixes(batch.keys)
@@ -110,14 +111,13 @@ class NgramSvm(nn.Module):
         kept = counts.argsort(descending=True, stable=True)[: len(self.keys)].sort().values
         self.keys[-len(kept) :] = keys[kept]
         self.weights[-len(kept) :] = (counts[kept].clamp(min=1) / counts.sum()).rsqrt()
-        self.classifier.fit(
-            *(joined((self.vectors(batch), y) for batch, y in split()) for split in (train, dev))
-        )
+        vectors = (concatenate((self.vectors(b), y) for b, y in split()) for split in (train, dev))
+        self.classifier.fit(*vectors)
 
     def vectors(self, batch: Counts) -> Tensor:
         vectors = batch.counts.new_zeros(int(batch.clips[-1]) + 1, len(self.keys))
         for suffixes in self.tokeniser.suffixes(batch.keys):
-            places, is_found = find(self.keys, suffixes)
+            places, is_found = look_up(self.keys, suffixes)
             vectors.index_put_((batch.clips, places), batch.counts * is_found, accumulate=True)
         totals = vectors.new_zeros(len(vectors)).index_add_(0, batch.clips, batch.counts)
         return (vectors / totals[:, None] * self.weights).float()

@@ -19,13 +19,13 @@ VARIANCE_FLOOR = 0.01
 _ITERATIONS, _ITERATIONS_WHILE_GROWING = 20, 4
 _BLOCK_SCORES = 2**19
 """Frames times Gaussians that stay in a CPU's cache between the steps of a block."""
-_LEAST_LOG2_RATIO = -60.0
+_MIN_LOG2_RATIO = -60.0
 """Smaller posteriors change no sum, and would become denormal numbers, which are slow."""
-_LEAST_COUNT = 1e-6
+_MIN_COUNT = 1e-6
 
 
 class Ubm(nn.Module):
-    """It models standardised frames, whose squares float32 can hold without cancellation."""
+    """A diagonal GMM of standardised frames, whose squares float32 holds without cancellation."""
 
     centre: Tensor
     spread: Tensor
@@ -77,28 +77,25 @@ class Ubm(nn.Module):
         self.means[heaviest] -= shifts
         self.variances = torch.cat([self.variances, variances])
 
-    def em_step(self, frames: Tensor) -> float:
-        """Update from standardised frames; return their mean log-likelihood before the update."""
+    def em_step(self, frames: Tensor) -> None:
+        """One EM iteration on standardised frames."""
         weight, bias = self._affine(self.means)
-        log_likelihood = frames.new_zeros((), dtype=torch.float64)
         moments = weight.new_zeros(weight.shape[1] + 1, len(bias), dtype=torch.float64)
         block_frames = max(_BLOCK_SCORES // len(bias), 1024) if frames.is_cpu else 2**16
         for block in frames.split(block_frames):
-            powers = _powers(block)
-            ratios, totals, frame_scores = _likelihoods(powers, weight, bias)
-            log_likelihood += frame_scores.sum()
+            inputs = _with_squares(block)
+            ratios, totals, _ = _likelihoods(inputs, weight, bias)
             # Dividing the narrower factor spares a pass over the ratios; the ones give the counts.
-            scaled = functional.pad(powers, (0, 1), value=1).div_(totals)
+            scaled = functional.pad(inputs, (0, 1), value=1).div_(totals)
             moments += onednn.linear(scaled.T, ratios.T)
 
         counts = moments[-1]
         means, squares = (moments[:-1] / counts).T.chunk(2, dim=1)
         variances = (squares - means.square()).clamp(min=VARIANCE_FLOOR)
-        is_used = counts[:, None] > _LEAST_COUNT
+        is_used = counts[:, None] > _MIN_COUNT
         self.weights.copy_(counts / counts.sum())
         self.means.copy_(means.where(is_used, self.means))
         self.variances.copy_(variances.where(is_used, self.variances))
-        return float(log_likelihood) / len(frames)
 
     def statistics(self, clips: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Each clip's Baum-Welch statistics.
@@ -106,28 +103,28 @@ class Ubm(nn.Module):
         Counts are `(clips, gaussians)`. Sums are `(clips, gaussians, width)`, of the frames'
         offsets from each Gaussian's mean in its standard deviations.
         """
-        frames, lengths = self._packed(clips)
-        ratios, totals, _ = _likelihoods(_powers(frames), *self._affine(self.means))
+        frames, lengths = self._standardise(clips)
+        ratios, totals, _ = _likelihoods(_with_squares(frames), *self._affine(self.means))
         by_clip = list(zip(ratios.div_(totals).split(lengths), frames.split(lengths), strict=True))
-        counts = torch.stack([shares.sum(dim=0) for shares, _ in by_clip])
-        sums = torch.stack([shares.T @ own for shares, own in by_clip])
+        counts = torch.stack([gamma.sum(dim=0) for gamma, _ in by_clip])
+        sums = torch.stack([gamma.T @ clip for gamma, clip in by_clip])
         return counts, (sums - counts[..., None] * self.means) * self.variances.rsqrt()
 
     def log_likelihoods(self, clips: list[Tensor], offsets: Tensor) -> Tensor:
-        """Means over each clip's frames, as `(clips, models)`.
+        """Each clip's mean frame log-likelihood under each model, as `(clips, models)`.
 
         A model is the UBM with its means moved by `offsets[model]` standard deviations.
         """
-        frames, lengths = self._packed(clips)
-        powers = _powers(frames)
+        frames, lengths = self._standardise(clips)
+        inputs = _with_squares(frames)
         by_model = [
-            _likelihoods(powers, *self._affine(means))[2]
+            _likelihoods(inputs, *self._affine(means))[2]
             for means in self.means + offsets * self.variances.sqrt()
         ]
         scores = torch.stack(by_model, dim=1).double()
         return torch.stack([clip.mean(dim=0) for clip in scores.split(lengths)])
 
-    def _packed(self, clips: list[Tensor]) -> tuple[Tensor, list[int]]:
+    def _standardise(self, clips: list[Tensor]) -> tuple[Tensor, list[int]]:
         return (torch.cat(clips).float() - self.centre) / self.spread, [len(c) for c in clips]
 
     def _affine(self, means: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,6 +140,8 @@ class Ubm(nn.Module):
 
 
 class AdaptableUbm(Ubm):
+    """A UBM with MAP adaptation of its means."""
+
     def __init__(self, width: int, gaussians: int, relevance: float) -> None:
         super().__init__(width, gaussians)
         check_positive(relevance=relevance)
@@ -153,13 +152,13 @@ class AdaptableUbm(Ubm):
         return sums / (counts[..., None] + self._relevance)
 
 
-def _powers(frames: Tensor) -> Tensor:
+def _with_squares(frames: Tensor) -> Tensor:
     return torch.cat([frames, frames.square()], dim=1)
 
 
-def _likelihoods(powers: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`(frames, gaussians)` ratios to a frame's likeliest, their sums, and its log-likelihood."""
-    scores = onednn.linear(powers, weight, bias)
+def _likelihoods(inputs: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Unnormalised posteriors `(frames, gaussians)`, their sums, and frame log-likelihoods."""
+    scores = onednn.linear(inputs, weight, bias)
     peaks = scores.amax(dim=1, keepdim=True)
-    totals = scores.sub_(peaks).clamp_(min=_LEAST_LOG2_RATIO).exp2_().sum(dim=1, keepdim=True)
+    totals = scores.sub_(peaks).clamp_(min=_MIN_LOG2_RATIO).exp2_().sum(dim=1, keepdim=True)
     return scores, totals, (peaks * math.log(2) + totals.log())[:, 0]

@@ -14,7 +14,7 @@ _DAMPING = 1e-6
 
 
 class TotalVariability(nn.Module):
-    """It works on `Ubm.statistics`. Symmetric matrices are packed as their lower triangles."""
+    """The i-vector extractor, on `Ubm.statistics`. Symmetric matrices are kept as triangles."""
 
     loadings: Tensor
     _triangle: Tensor
@@ -31,23 +31,20 @@ class TotalVariability(nn.Module):
         self.register_buffer("_mirror", mirror, persistent=False)
         # Each Gaussian's `loadings.T @ loadings`: too large to save, too slow to make per batch.
         self.register_buffer("_grams", None, persistent=False)
-        self.register_load_state_dict_post_hook(TotalVariability._forget_grams)
+        self.register_load_state_dict_post_hook(TotalVariability._clear_grams)
 
     def forward(self, counts: Tensor, sums: Tensor) -> Tensor:
         """The i-vectors: the posterior means of w."""
         factors, projections = self._posterior(counts, sums)
         return torch.cholesky_solve(projections, factors)[..., 0].float()
 
-    def em_step(self, statistics: Iterable[Sequence[Tensor]]) -> float:
-        """Update from blocks of counts and sums.
-
-        Returns their log-likelihood before the update, less that under the UBM, in nats a clip.
-        """
+    def em_step(self, statistics: Iterable[Sequence[Tensor]]) -> None:
+        """One EM iteration on batches of counts and sums."""
         gaussians, width, dimensions = self.loadings.shape
         moments = self.loadings.new_zeros(gaussians, len(self._triangle))
         correlations = self.loadings.new_zeros(gaussians * width, dimensions)
         prior = self.loadings.new_zeros(dimensions, dimensions, dtype=torch.float64)
-        gain, num_clips = 0.0, 0
+        num_clips = 0
         for counts, sums in statistics:
             factors, projections = self._posterior(counts, sums)
             covariances = torch.cholesky_inverse(factors)
@@ -56,18 +53,16 @@ class TotalVariability(nn.Module):
             moments.addmm_(counts.T, self._packed(squares.float()))
             correlations.addmm_(sums.flatten(1).T, means[..., 0].float())
             prior += squares.sum(dim=0)
-            gain += (means * projections).sum() / 2 - factors.diagonal(dim1=1, dim2=2).log().sum()
             num_clips += len(counts)
 
-        self._forget_grams()
+        self._clear_grams()
         # Minimum divergence: fit w's covariance too and fold it in, which speeds up convergence.
         rotation = torch.linalg.cholesky(prior / num_clips)
         fields = self.loadings, moments, correlations.view_as(self.loadings)
         for block in zip(*(field.split(_BLOCK_GAUSSIANS) for field in fields), strict=True):
-            block[0].copy_(self._maximised(*block) @ rotation)
-        return float(gain) / num_clips
+            block[0].copy_(self._m_step(*block) @ rotation)
 
-    def _maximised(self, loadings: Tensor, moments: Tensor, correlations: Tensor) -> Tensor:
+    def _m_step(self, loadings: Tensor, moments: Tensor, correlations: Tensor) -> Tensor:
         """Damping towards the old loadings keeps unused Gaussians solvable, and EM monotone."""
         matrices = self._unpacked(moments)
         diagonals = matrices.diagonal(dim1=1, dim2=2)
@@ -88,7 +83,7 @@ class TotalVariability(nn.Module):
         projections = sums.flatten(1) @ self.loadings.flatten(0, 1)
         return torch.linalg.cholesky(precisions), projections.double()[..., None]
 
-    def _forget_grams(self, *_: Any) -> None:
+    def _clear_grams(self, *_: Any) -> None:
         self._grams: Tensor | None = None
 
     def _packed(self, matrices: Tensor) -> Tensor:

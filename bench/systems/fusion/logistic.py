@@ -17,32 +17,33 @@ class Mix(NamedTuple):
 
 
 def label_smoothing(num_clips: int) -> float:
-    """The error rate that so many clips without an error justify, by the rule of succession."""
+    """Laplace's estimate of the error rate after so many clips without an error."""
     return 1 / (num_clips + 2)
 
 
-def clip_shares(truth: np.ndarray) -> np.ndarray:
-    """A flat prior: they sum to one, and to the same for each language that has clips."""
-    counts = np.bincount(truth)
-    return 1 / (counts[truth] * np.count_nonzero(counts))
+def balanced_weights(labels: np.ndarray) -> np.ndarray:
+    """Sample weights that sum to one, with the same total for every language that occurs."""
+    counts = np.bincount(labels)
+    return 1 / (counts[labels] * np.count_nonzero(counts))
 
 
-def smoothed_targets(truth: np.ndarray, num_languages: int) -> np.ndarray:
-    smoothing = label_smoothing(len(truth))
-    targets = np.full((len(truth), num_languages), smoothing / (num_languages - 1))
-    targets[np.arange(len(truth)), truth] = 1 - smoothing
+def smoothed_targets(labels: np.ndarray, num_languages: int) -> np.ndarray:
+    smoothing = label_smoothing(len(labels))
+    targets = np.full((len(labels), num_languages), smoothing / (num_languages - 1))
+    targets[np.arange(len(labels)), labels] = 1 - smoothing
     return targets
 
 
-def fit_mix(likelihoods: np.ndarray, truth: np.ndarray, offset_deviation: float) -> Mix:
+def fit_mix(likelihoods: np.ndarray, labels: np.ndarray, offset_deviation: float) -> Mix:
     """Minimise the smoothed cross-entropy under normal priors, which make it strictly convex.
 
     Their standard deviation is 1 for a weight and `offset_deviation` for an offset.
     """
     num_systems, num_clips, num_languages = likelihoods.shape
-    targets, shares = smoothed_targets(truth, num_languages), clip_shares(truth)[:, None]
+    targets = smoothed_targets(labels, num_languages)
+    sample_weight = balanced_weights(labels)[:, None]
     # A language that dev lacks keeps the mean offset; a free one would rule the language out.
-    present = np.bincount(truth, minlength=num_languages) > 0
+    present = np.bincount(labels, minlength=num_languages) > 0
     to_offsets = offset_deviation * (np.diag(present) - np.outer(present, present) / present.sum())
 
     def mix_of(parameters: np.ndarray) -> Mix:
@@ -50,13 +51,13 @@ def fit_mix(likelihoods: np.ndarray, truth: np.ndarray, offset_deviation: float)
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         fused = mix_of(parameters)(likelihoods)
-        errors = shares * (np.exp(fused) - targets)
+        errors = sample_weight * (np.exp(fused) - targets)
         gradient = np.r_[np.tensordot(likelihoods, errors, 2), to_offsets @ errors.sum(axis=0)]
-        loss = -(shares * targets * fused).sum() + parameters @ parameters / (2 * num_clips)
+        loss = -(sample_weight * targets * fused).sum() + parameters @ parameters / (2 * num_clips)
         return loss, gradient + parameters / num_clips
 
-    # Held-out scores of a useless system lean away from the truth, which a negative weight
-    # would mistake for information.
+    # Held-out scores of a useless system lean away from the true language, which a negative
+    # weight would mistake for information.
     bounds = [(0, None)] * num_systems + [(None, None)] * num_languages
     start, options = np.zeros(len(bounds)), {"ftol": 1e-13, "gtol": 1e-8}
     found = minimize(

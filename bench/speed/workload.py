@@ -1,43 +1,45 @@
-"""What is being timed: an upstream that the alternatives can load too, and a corpus."""
+"""The upstream and the corpus that every job is timed on."""
 
 import json
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
+from transformers import AutoFeatureExtractor, AutoModel
 
 from ... import UserError, upstreams
 from ..._utils.progress import say
+from ...tasks import DEMO_MANIFEST
+from ...tasks.protocol.sampling import shuffled
 from ...tasks.protocol.task_data import prepare
 from ...upstreams.checkpoint import quiet
 from ...upstreams.fast.encoder import PackedEncoder
 from ...upstreams.fast.whisper import PackedWhisper
 from ...upstreams.sources.hub import on_disk
 from ...upstreams.sources.located import UnavailableError
-from ..config.keys import Config
 from ..config.resolution import resolve
-from ..config.settings import Settings
 from ..training.ranks import choose_device
 from .stand_ins import ARCHITECTURES, save_stand_in
-from .timing import lidbench
+from .timing import run_lidbench
 
 
 class ColdRun(NamedTuple):
-    config: Config
     arguments: list[str]
-    folder: Path
+    out: Path
+    """It holds the run and its cache."""
+    result: dict[str, Any]
     seconds: float
 
 
-class Subject:
-    def __init__(self, settings: Settings, scratch: Path) -> None:
+class Workload:
+    def __init__(self, settings: dict[str, Any], scratch: Path) -> None:
+        settings = {"upstream": "wav2vec2-base-960h", "data": str(DEMO_MANIFEST)} | settings
         self.config, self.scratch = resolve(settings), scratch
         self.device = choose_device(self.config.device)
         self.data = prepare(self.config.data_spec, self.config.cache_dir)
+        self.shuffled_rows = shuffled(len(self.data.windows), 0, 0)
         card = upstreams.resolve(self.config.upstream)
         self.name = card.name
         try:
@@ -47,7 +49,7 @@ class Subject:
                 raise
             say(f"{card.name} cannot be fetched, so its architecture is timed on random weights.")
             save_stand_in(card.name, scratch / card.name)
-            settings = settings | {"upstream": f"hf:{scratch / card.name}"}
+            settings["upstream"] = f"hf:{scratch / card.name}"
             self.config, self.name = resolve(settings), f"{card.name} with random weights"
         self.settings = settings
         self.upstream = upstreams.load(
@@ -64,46 +66,29 @@ class Subject:
         self.checkpoint, self.is_whisper = found[0], isinstance(module, PackedWhisper)
         self._runs: dict[str, ColdRun] = {}
 
-    def in_transformers(self) -> tuple[Any, Any]:
+    def load_in_transformers(self) -> tuple[Any, Any]:
         """The encoder and its feature extractor, as transformers gives them."""
         options: dict[str, Any] = {"trust_remote_code": False}
         with quiet():
-            model: Any = transformers.AutoModel.from_pretrained(
-                self.checkpoint,
-                dtype=torch.float32,
-                attn_implementation=None,
-                use_kernels=False,
-                **options,
-            )
-            extractor = transformers.AutoFeatureExtractor.from_pretrained(
-                self.checkpoint, **options
-            )
+            extractor = AutoFeatureExtractor.from_pretrained(self.checkpoint, **options)
+            options |= {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
+            model: Any = AutoModel.from_pretrained(self.checkpoint, **options)
         return (model.encoder if self.is_whisper else model).to(self.device).eval(), extractor
 
     def waves(self, rows: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(wave) for wave in self.data.windows.read(rows)]
 
-    def sorted_batches(self, num_batches: int, size: int) -> list[list[Tensor]]:
-        """Some of train's length-sorted batches, evenly spread from the shortest to the longest."""
-        rows = self.data.rows("train")
-        rows = rows[np.argsort(self.data.windows.num_samples[rows], kind="stable")]
-        middles = (np.arange(num_batches) + 0.5) * len(rows) / num_batches
-        firsts = np.unique(np.maximum(0, middles - size / 2).astype(int))
-        return [self.waves(rows[first : first + size]) for first in firsts]
-
     def cold_run(self, head: str) -> ColdRun:
         """The whole `lidbench run` command from an empty cache, which later jobs start from."""
         if head not in self._runs:
-            folder = str(self.scratch / head)
-            settings = self.settings | {"head": head, "out": folder, "cache.dir": folder}
+            out = self.scratch / head
+            settings = self.settings | {"head": head, "out": out, "cache.dir": out}
             if head == "ctc":
                 # An official epoch is 10,000 batches. This one is about one pass over train.
                 batches = 4 * max(1, round(len(self.data.rows("train")) / 32))
-                settings |= {"task": "ml-superb-lid-10min", "train.batches_per_epoch": str(batches)}
+                settings |= {"task": "ml-superb-lid-10min", "train.batches_per_epoch": batches}
             arguments = ["run", *(f"{key}={value}" for key, value in settings.items())]
             say(f"Timing a cold run with the {head} head.")
-            started = time.perf_counter()
-            run_dir = Path(json.loads(lidbench(*arguments, "--json"))["run_dir"])
-            seconds = time.perf_counter() - started
-            self._runs[head] = ColdRun(resolve(settings), arguments, run_dir, seconds)
+            process = run_lidbench(*arguments, "--json")
+            self._runs[head] = ColdRun(arguments, out, json.loads(process.stdout), process.seconds)
         return self._runs[head]

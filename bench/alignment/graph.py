@@ -1,4 +1,4 @@
-"""Lyrics as a left-to-right chain of CTC states, with what it costs to linger in each."""
+"""The alignment graph: lyrics as left-to-right CTC states, with transition costs."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .evidence import BLANK, GAP, PAUSE, Evidence
+from .emissions import BLANK, GAP, PAUSE, Emissions
 
-# Plain CTC waits anywhere for free, and so strews a line's words over an instrumental break.
-_LINGERING_COST_PER_SECOND = 2.5
+# Plain CTC has free self-loops, and so spreads a line's words over an instrumental break.
+_SELF_LOOP_COST_PER_SECOND = 2.5
 _PAUSE_COST_IN_LINE, _PAUSE_COST_AFTER_LINE = 16.0, 2.0
 
 
-class Chain(NamedTuple):
+class Graph(NamedTuple):
     """A pause, and then for each word its letters with blanks between, a gap and a pause."""
 
     columns: np.ndarray
@@ -25,32 +25,32 @@ class Chain(NamedTuple):
         """Word i lies between pauses i and i + 1."""
         return np.flatnonzero(self.columns == PAUSE)
 
-    def between(self, first_state: int, last_state: int) -> "Chain":
+    def between(self, first_state: int, last_state: int) -> "Graph":
         own = slice(first_state, last_state + 1)
-        return Chain(self.columns[own], self.costs[:, own])
+        return Graph(self.columns[own], self.costs[:, own])
 
-    def starting_at_once(self) -> "Chain":
-        """Without the wait in its first pause."""
+    def without_leading_pause(self) -> "Graph":
+        """The same graph without the self-loop of its first pause."""
         costs = self.costs.copy()
         costs[0, 0] = np.inf
-        return Chain(self.columns, costs)
+        return Graph(self.columns, costs)
 
 
-def build_chain(spellings: Sequence[str], lines: Sequence[int], evidence: Evidence) -> Chain:
-    lingering, never = _LINGERING_COST_PER_SECOND / evidence.frames_per_second, np.inf
+def build_graph(spellings: Sequence[str], lines: Sequence[int], emissions: Emissions) -> Graph:
+    self_loop, never = _SELF_LOOP_COST_PER_SECOND / emissions.frames_per_second, np.inf
     states = [(PAUSE, 0.0, never, never)]
     for spelling, line, next_line in zip(spellings, lines, [*lines[1:], None], strict=True):
         for position, letter in enumerate(spelling):
             if position:
-                states.append((BLANK, lingering, 0, never))
+                states.append((BLANK, self_loop, 0, never))
             is_doubled = position > 0 and letter == spelling[position - 1]
-            states.append((evidence.columns[letter], 0, 0, never if is_doubled else 0))
+            states.append((emissions.columns[letter], 0, 0, never if is_doubled else 0))
         pausing = _PAUSE_COST_IN_LINE if line == next_line else _PAUSE_COST_AFTER_LINE
-        states += [(GAP, lingering, 0, never), (PAUSE, 0, pausing, never)]
+        states += [(GAP, self_loop, 0, never), (PAUSE, 0, pausing, never)]
     table = np.array(states, np.float32).T
-    return Chain(table[0].astype(np.intp), np.ascontiguousarray(table[1:]))
+    return Graph(table[0].astype(np.intp), np.ascontiguousarray(table[1:]))
 
 
-def fewest_frames(spelling: str) -> int:
+def min_frames(spelling: str) -> int:
     """A frame for each letter, for the blank in a doubled one, and for the gap."""
     return len(spelling) + sum(a == b for a, b in pairwise(spelling)) + 1
