@@ -103,7 +103,7 @@ class LogisticRegression(Backend):
         x = functional.pad(vectors, (0, 0, 0, num_classes)).double().cpu().numpy()
         y = np.r_[labels.cpu().numpy(), :num_classes]
         sample_weight = np.r_[balanced_weights(labels.cpu()).numpy(), [1e-9] * num_classes]
-        model = linear_model.LogisticRegression(tol=1e-7, max_iter=1000, warm_start=True)
+        model = linear_model.LogisticRegression(tol=1e-6, max_iter=1000, warm_start=True)
         # For two classes scikit-learn fits only the difference of the two rows.
         rows = np.array([[-0.5], [0.5]]) if num_classes == 2 else np.eye(num_classes)
         for penalty in PENALTIES:

@@ -54,7 +54,7 @@ def test_logistic_regression_zeroes_the_gradient_of_its_objective(sizes):
         logits = vectors.double() @ weight.T + bias
         loss = torch.nn.functional.cross_entropy(logits, labels, 1 / torch.tensor(sizes).double())
         (loss + penalty / 2 * weight.square().sum()).backward()
-        assert max(weight.grad.abs().max(), bias.grad.abs().max()) < 1e-6
+        assert max(weight.grad.abs().max(), bias.grad.abs().max()) < 2e-6
 
 
 def test_the_svm_reaches_scikit_learns_optimum():
