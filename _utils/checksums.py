@@ -1,6 +1,6 @@
 """Files of lidbench's own that end in a checksum, so that a damaged one never reaches a parser."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -58,11 +58,20 @@ def read_intact(path: Path) -> bytes | None:
     return content if xxhash.xxh3_64_digest(content) == checksum else None
 
 
-def write_cache(path: Path, content: bytes) -> None:
-    """Store what could be computed again. A cache that is full or read-only stops no run."""
-    try:
-        with checksummed(path) as file:
+def cached(path: Path, compute: Callable[[], bytes]) -> bytes:
+    """The content of a checksummed file, computed and saved first if it is missing or damaged."""
+    if (content := read_intact(path)) is None:
+        content = compute()
+        with optional_write(path), checksummed(path) as file:
             file.write(content)
+    return content
+
+
+@contextmanager
+def optional_write(path: Path) -> Iterator[None]:
+    """For writing to a cache: if that is full or read-only, warn once and carry on."""
+    try:
+        yield
     except OSError as error:
         _say_once(f"Cannot write to {path.parent} ({error.strerror}), so this work is not kept.")
 

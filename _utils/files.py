@@ -14,6 +14,8 @@ import xxhash
 
 from .. import UserError
 
+Stamp = tuple[int, int, int]
+
 
 def home() -> Path:
     """The folder of the feature cache and of fetched corpora."""
@@ -30,10 +32,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file does: ctime also moves when a copy restores the old mtime."""
+def stamp(path: Path | str) -> Stamp | None:
+    """A file's size, mtime and ctime, which also moves when a copy restores the old mtime."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116 - pathlib is slow for a million files
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,7 +39,7 @@ def absence(path: str) -> str | None:
     """What is wrong with a file that is missing or empty, which takes no decoding to tell."""
     if not os.path.isfile(path):  # noqa: PTH113 - pathlib raises on a name that is too long
         return "there is no such file"
-    return None if Path(path).stat().st_size else "it is empty"
+    return None if os.path.getsize(path) else "it is empty"  # noqa: PTH202
 
 
 class _Sndfile:

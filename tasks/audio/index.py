@@ -1,20 +1,17 @@
-"""Ties each clip to its audio's content and length, decoding a file only when it is new."""
+"""Adds each clip's audio fingerprint and span in samples, decoding a file only when it is new."""
 
-import io
-import os
 import time
 from pathlib import Path
 
 import polars as pl
 
 from ... import UserError
-from ..._utils.checksums import read_intact, write_cache
-from ..._utils.files import digest, stamp
+from ..._utils.files import stamp
 from ..._utils.progress import progress
 from ..._utils.threads import map_ahead, num_cores
 from .. import audio
 from ..manifest.tables import refuse
-from . import SAMPLE_RATE
+from . import SAMPLE_RATE, cache
 from .decoders import AudioError, absence
 
 AUDIO_KEY = ("content", "start_sample", "end_sample")
@@ -25,8 +22,8 @@ FIX_AUDIO = "Fix these files or delete their rows. Relative paths start at the m
 
 # Annotations are rounded and codecs pad, so an `end` may overshoot the file by this much.
 _END_TOLERANCE_SECONDS = 0.5
-_SAVE_INTERVAL_SECONDS = 60
-_SCHEMA = {"path": pl.String, "stamp": pl.String, "content": pl.String, "num_samples": pl.Int64}
+_SAVE_INTERVAL_SECONDS = 30
+_SCHEMA = {"path": pl.String, "content": pl.String, "num_samples": pl.Int64}
 # The stamp of each (path, content) that this process has indexed; hashed, as there are millions.
 _indexed: dict[int, int] = {}
 
@@ -44,16 +41,25 @@ def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.Data
 
 def sort_out_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The clips with usable audio, as `index_audio` gives them, and the others with a `fault`."""
-    files, faults = _inspect_files(clips["path"].unique().sort().to_list(), cache_dir)
-    rows = files.select("path", "content", "stamp").iter_rows()
-    _indexed.update((hash((path, content)), hash(then)) for path, content, then in rows)
+    paths = clips["path"].unique().sort().to_list()
+    stamps = list(map(stamp, paths))
+    keys = list(cache.file_keys(paths, stamps))
+    infos, errors = _inspect_files(dict(zip(keys, paths, strict=True)), cache_dir)
+    rows, faults = [], {}
+    for path, file_stamp, key in zip(paths, stamps, keys, strict=True):
+        if info := infos.get(key):
+            rows.append((path, *info))
+            _indexed[hash((path, info.content))] = hash(file_stamp)
+        else:
+            faults[path] = errors[key]
+    files = pl.DataFrame(rows, _SCHEMA, orient="row")
     return _with_samples(clips, files), _with_faults(clips, faults)
 
 
 def check_unchanged(path: str, content: str) -> None:
-    """Call after reading, so that new audio is never stored or scored under the old key."""
+    """Raise if a file has other audio than when it was indexed. Call it after reading."""
     key = hash((path, content))
-    if key in _indexed and (now := hash(_stamp(path))) != _indexed[key]:
+    if key in _indexed and (now := hash(stamp(path))) != _indexed[key]:
         if audio.inspect(path).content != content:
             raise UserError(f"{path} was replaced while it was in use. Repeat the command.")
         _indexed[key] = now
@@ -67,7 +73,7 @@ def _with_faults(clips: pl.DataFrame, faults: dict[str, str]) -> pl.DataFrame:
 
 def _with_samples(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
     start, end = ((pl.col(name) * SAMPLE_RATE).round().cast(pl.Int64) for name in ("start", "end"))
-    clips = clips.join(files.drop("stamp"), on="path", maintain_order="left").with_columns(
+    clips = clips.join(files, on="path", maintain_order="left").with_columns(
         start_sample=start.fill_null(0), end_sample=pl.min_horizontal(end, "num_samples")
     )
     overshoots = end > pl.col("num_samples") + _END_TOLERANCE_SECONDS * SAMPLE_RATE
@@ -83,10 +89,6 @@ def _with_samples(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
     return clips.drop("num_samples").with_columns(seconds=num_samples / SAMPLE_RATE)
 
 
-def _stamp(path: str) -> str:
-    return str(stamp(Path(path)))
-
-
 def _inspect(path: str) -> audio.AudioInfo | AudioError:
     try:
         return audio.inspect(path)
@@ -94,31 +96,22 @@ def _inspect(path: str) -> audio.AudioInfo | AudioError:
         return error
 
 
-def _inspect_files(paths: list[str], cache_dir: Path) -> tuple[pl.DataFrame, dict[str, str]]:
-    index_path = cache_dir / "audio" / f"{digest(os.path.commonpath(paths))}.index"
-    kept = read_intact(index_path)
-    known = pl.read_parquet(kept) if kept else pl.DataFrame(schema=_SCHEMA)
-    wanted = pl.DataFrame({"path": paths, "stamp": [_stamp(path) for path in paths]})
-    new = wanted.join(known, on=["path", "stamp"], how="anti")
-    rows, faults = [], {}
-
-    def save() -> pl.DataFrame:
-        merged = pl.concat([known, pl.DataFrame(rows, _SCHEMA, orient="row")])
-        merged = merged.unique("path", keep="last")
-        merged.write_parquet(buffer := io.BytesIO())
-        write_cache(index_path, buffer.getvalue())
-        return merged
-
-    saved = time.monotonic()
+def _inspect_files(
+    paths: dict[str, str], cache_dir: Path
+) -> tuple[dict[str, audio.AudioInfo], dict[str, str]]:
+    """The usable files' fingerprints and lengths, and the others' faults, all by cache key."""
+    infos, errors = cache.load(cache_dir, paths), {}
+    new = {key: path for key, path in paths.items() if key not in infos}
+    unsaved, saved_at = {}, time.monotonic()
     with progress("Checking audio", len(new)) as advance:
-        outcomes = map_ahead(_inspect, new["path"], num_cores())
-        for (path, now), outcome in zip(new.iter_rows(), outcomes, strict=True):
+        for key, outcome in zip(new, map_ahead(_inspect, new.values(), num_cores()), strict=True):
             if isinstance(outcome, AudioError):
-                faults[path] = outcome.fault
+                errors[key] = outcome.fault
             else:
-                rows.append((path, now, *outcome))
-            if time.monotonic() - saved > _SAVE_INTERVAL_SECONDS:
-                save()
-                saved = time.monotonic()
+                infos[key] = unsaved[key] = outcome
+            if time.monotonic() - saved_at > _SAVE_INTERVAL_SECONDS:
+                cache.save(cache_dir, unsaved)
+                unsaved, saved_at = {}, time.monotonic()
             advance(1)
-    return wanted.join(save() if rows else known, on=["path", "stamp"]), faults
+    cache.save(cache_dir, unsaved)
+    return infos, errors

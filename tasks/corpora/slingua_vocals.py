@@ -2,14 +2,13 @@
 
 import codecs
 import io
-import mmap
 from pathlib import Path
 
 import msgspec
 import polars as pl
 
 from ... import UserError
-from ..._utils.checksums import read_intact, write_cache
+from ..._utils.checksums import cached
 from ..._utils.files import digest
 from .common import file_stamp
 from .output import shared_files
@@ -38,10 +37,7 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     if path is None:
         return pl.DataFrame(schema=_SCHEMA)
     stored = shared_files() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
-    if not (kept := read_intact(stored)):
-        _parse(path, threshold).write_parquet(buffer := io.BytesIO())
-        write_cache(stored, kept := buffer.getvalue())
-    every_song = pl.read_parquet(kept)
+    every_song = pl.read_parquet(cached(stored, lambda: _spans_as_parquet(path, threshold)))
     songs = every_song.filter(pl.col("id").is_in(list(videos)))
     if songs.is_empty():
         example = f" (the first is '{every_song['id'][0]}')" if len(every_song) else ""
@@ -52,15 +48,15 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     return songs
 
 
-def _parse(path: Path, threshold: float) -> pl.DataFrame:
-    # The file can pass a gigabyte: it is mapped, and one song at a time becomes Python objects.
-    decoder, key = msgspec.json.Decoder(_Song), None
+def _spans_as_parquet(path: Path, threshold: float) -> bytes:
+    import pyarrow as pa  # polars converts nested Python lists one by one
+    import pyarrow.parquet as pq
+
+    # The file can pass a gigabyte, so one song at a time becomes Python objects.
+    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    decoder, key, spans = msgspec.json.Decoder(_Song), None, {}
     try:
-        with path.open("rb") as file:
-            text = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        skip = len(codecs.BOM_UTF8) if text[:3] == codecs.BOM_UTF8 else 0
-        spans = {}
-        for key, song in msgspec.json.decode(text[skip:], type=dict[str, msgspec.Raw]).items():
+        for key, song in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
             video = key if len(key) == 11 else key.removesuffix("_16k")
             spans[video] = _merged(decoder.decode(song).aed, threshold)
     except (msgspec.DecodeError, ValueError) as error:
@@ -68,15 +64,10 @@ def _parse(path: Path, threshold: float) -> pl.DataFrame:
         raise UserError(
             f"{path} is not Slingua's event metadata{place} ({error}). Download it again."
         ) from error
-    # Built flat, because polars converts nested Python lists one by one.
-    flat = [(video, *span) for video, found in spans.items() for span in found]
-    schema = {"id": pl.String, "start": pl.Float64, "end": pl.Float64}
-    sung = pl.DataFrame(flat, schema, orient="row").group_by("id")
-    return (
-        pl.DataFrame({"id": list(spans)}, {"id": pl.String})
-        .join(sung.agg(vocals=pl.concat_list("start", "end")), on="id", how="left")
-        .with_columns(pl.col("vocals").fill_null([]))
-    )
+    vocals = pa.array(spans.values(), pa.list_(pa.list_(pa.float64())))
+    table = pa.table({"id": pa.array(list(spans), pa.string()), "vocals": vocals})
+    pq.write_table(table, parquet := io.BytesIO())
+    return parquet.getvalue()
 
 
 def _merged(windows: list[_Window], threshold: float) -> list[list[float]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from ..._utils.checksums import read_intact, write_cache
+from ..._utils.checksums import cached
 from ..._utils.files import digest
 from ..._utils.progress import progress
 from ..._utils.threads import map_ahead, num_cores
@@ -78,18 +78,17 @@ def _detect(songs: pl.DataFrame, cache_dir: Path) -> list[list[list[float]]]:
     pieces = Windows.covering(songs.drop("clip"), _DETECTOR_PIECE_SECONDS)
     keys = pieces.keys()
 
-    def detect(row: int) -> list[list[float]]:
-        path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
-        if kept := read_intact(path):
-            return json.loads(kept)
+    def detect(row: int) -> bytes:
         found = np.array(detect_vocals(*pieces.read([row])), float).reshape(-1, 2)
-        sung = (found + pieces.start_sample[row] / SAMPLE_RATE).tolist()
-        write_cache(path, json.dumps(sung).encode())
-        return sung
+        return json.dumps((found + pieces.start_sample[row] / SAMPLE_RATE).tolist()).encode()
+
+    def detect_once(row: int) -> list[list[float]]:
+        path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
+        return json.loads(cached(path, lambda: detect(row)))
 
     spans: list[list[list[float]]] = [[] for _ in range(len(songs))]
     with progress("Finding vocals", len(pieces)) as advance:
-        for row, found in enumerate(map_ahead(detect, range(len(pieces)), num_cores())):
+        for row, found in enumerate(map_ahead(detect_once, range(len(pieces)), num_cores())):
             spans[pieces.clip[row]] += found
             advance(1)
     return spans

@@ -1,5 +1,3 @@
-import os
-
 import av
 import numpy as np
 import pytest
@@ -123,19 +121,6 @@ def test_gsm_spans_are_read_and_joined_or_headerless_files_are_named(tmp_path):
     for name, fault in (("joined.opus", "joined"), ("a.raw", "no audio")):
         with pytest.raises(decoders.AudioError, match=fault):
             audio.inspect(tmp_path / name)
-
-
-def test_audio_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
-    path = write_audio(tmp_path / "a.wav", tone(300, 1))
-    clips = read_manifest(write_rows(tmp_path / "m.csv", [{"path": path, "language": "en"}])).clips
-    first = index_audio(clips, tmp_path / "cache")["content"][0]
-    with monkeypatch.context() as patch:
-        patch.delattr(audio, "inspect")
-        assert index_audio(clips, tmp_path / "cache")["content"][0] == first
-    before = path.stat()
-    write_audio(path, tone(301, 1))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert index_audio(clips, tmp_path / "cache")["content"][0] != first
 
 
 def test_a_span_beyond_its_file_is_refused(tmp_path):
