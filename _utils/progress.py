@@ -5,14 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.markup import escape
+from rich.progress import Progress, TimeElapsedColumn
 
 _LOG_INTERVAL_SECONDS = 30
 
@@ -42,19 +36,16 @@ def copied_to(listener: Callable[[str], None]) -> Iterator[None]:
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield `advance(amount)`. A terminal gets a bar with the time left; a log file gets lines."""
     bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
         TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
+        *Progress.get_default_columns(),
+        "left",
         console=console,
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-    task = bar.add_task(description, total=total)
+    task = bar.add_task(escape(description), total=total)
     started = logged = time.monotonic()
     done = 0.0
 

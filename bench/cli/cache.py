@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from .output import Json, report, table
 
 app = typer.Typer(help="Inspect and shrink the feature cache.")
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-_DAMAGED = {"upstream": "(old or damaged)", "precision": None, "kind": None, "states": []}
+_DAMAGED = {"upstream": "(damaged)", "precision": None, "kind": None, "states": []}
 
 
 @app.command()
@@ -20,10 +21,8 @@ def info(keys: Keys = None, as_json: Json = False) -> None:
     """Show the stored features. Key: cache.dir."""
     from ..features import space
 
-    folder = _folder(_settings(keys, ["cache.dir"]))
-    report(
-        lambda: _summary(folder, space.holdings(folder)), as_json, lambda found: _show(found, "In")
-    )
+    folder, _ = _settings(keys, ["cache.dir"])
+    report(lambda: _summary(folder, space.holdings(folder)), as_json, partial(_show, "In"))
 
 
 @app.command()
@@ -31,32 +30,26 @@ def prune(keys: Keys = None, as_json: Json = False) -> None:
     """Remove stored features that no run is using: all, or the oldest down to cache.max_gb."""
     from ..features import space
 
-    settings = _settings(keys, ["cache.dir", "cache.max_gb"])
-    folder, typed = _folder(settings), settings.get("cache.max_gb") or 0
+    folder, settings = _settings(keys, ["cache.dir", "cache.max_gb"])
+    typed = settings.get("cache.max_gb") or 0
     try:
         keep_bytes = float(typed) * 1e9
     except (ValueError, TypeError):
         keep_bytes = math.nan
     if not keep_bytes >= 0:
         raise UserError(f"cache.max_gb={typed} is not a size. Write gigabytes, as in 2.5.")
-    report(
-        lambda: _summary(folder, space.prune(folder, keep_bytes)),
-        as_json,
-        lambda found: _show(found, "Removed from"),
-    )
+    show = partial(_show, "Removed from")
+    report(lambda: _summary(folder, space.prune(folder, keep_bytes)), as_json, show)
 
 
-def _settings(keys: list[str] | None, known: list[str]) -> dict[str, Any]:
+def _settings(keys: list[str] | None, known: list[str]) -> tuple[Path, dict[str, Any]]:
+    """The cache's folder, and all the settings that were given."""
+    from ..._utils.files import home
     from ..config.arguments import gather
     from ..config.settings import only
 
-    return only(gather(keys or [], {}), known)
-
-
-def _folder(settings: dict[str, Any]) -> Path:
-    from ..._utils.files import home
-
-    return Path(settings.get("cache.dir") or home()).expanduser()
+    settings = only(gather(keys or [], {}), known)
+    return Path(settings.get("cache.dir") or home()).expanduser(), settings
 
 
 def _summary(folder: Path, holdings: list[Any]) -> dict[str, Any]:
@@ -71,7 +64,7 @@ def _summary(folder: Path, holdings: list[Any]) -> dict[str, Any]:
     return {"dir": str(folder), "gb": sum(store["gb"] for store in stores), "stores": stores}
 
 
-def _show(found: dict[str, Any], verb: str) -> None:
+def _show(verb: str, found: dict[str, Any]) -> None:
     rows = [
         [
             s["upstream"],

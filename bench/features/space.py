@@ -25,7 +25,7 @@ from ..._utils.locks import is_locked
 
 PROBE_FILE = "probe.npy"
 WRITE_LOCK = "write.lock"
-SHARD_FILE = re.compile(r"[0-9a-f]{16}\.(npy|table|parquet)")  # older stores' tables are Parquet
+SHARD_FILE = re.compile(r"[0-9a-f]{16}\.(npy|table)")
 
 _STORE_FILE = "lidbench-store.json"
 _STORE_FOLDER = re.compile(r"[0-9a-f]{16}-(pooled|frames)-[0-9a-f]{8}")

@@ -6,7 +6,6 @@ from pathlib import Path
 from ... import UserError
 from ..manifest.reader import Corpus
 from . import layouts, output
-from .layouts import CORPORA
 from .output import shared_files
 
 FETCHABLE = {"fleurs-10min": 10, "fleurs-1h": 60}
@@ -14,8 +13,6 @@ FETCHABLE = {"fleurs-10min": 10, "fleurs-1h": 60}
 
 VOCAL_THRESHOLD = 0.5
 """The singing probability from which a window of Slingua's event metadata counts as vocals."""
-
-__all__ = ["CORPORA", "FETCHABLE", "VOCAL_THRESHOLD", "fetch", "open_corpus", "prepare"]
 
 
 def open_corpus(source: str, vocal_threshold: float = VOCAL_THRESHOLD) -> Corpus:
@@ -30,7 +27,7 @@ def prepare(
     download: bool = False,
     vocal_threshold: float = VOCAL_THRESHOLD,
 ) -> Path:
-    """Write the manifest of `source`, a corpus in one of the `CORPORA` layouts, and return it."""
+    """Write the manifest of `source`, a corpus in one of `layouts.CORPORA`, and return it."""
     name = layouts.named(corpus, source)
     if name != "slingua" and (download or vocal_threshold != VOCAL_THRESHOLD):
         raise UserError(

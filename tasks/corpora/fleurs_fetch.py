@@ -1,10 +1,11 @@
 """A fixed subset of FLEURS: the first minutes of each of its archives on the Hub."""
 
-import io
 import json
+import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import huggingface_hub
@@ -66,8 +67,8 @@ def _listed(folder: Path, split: str) -> dict[str, Row]:
     path = folder / f"{split}.tsv"
     if path.exists():
         return fleurs.read_list(path, folder.parent)
-    with _opened(f"{folder.name}/{path.name}") as remote, atomic(path) as scratch:
-        scratch.write_bytes(remote.read())
+    with _download(f"{folder.name}/{path.name}") as chunks, atomic(path) as scratch:
+        scratch.write_bytes(b"".join(chunks))
     try:
         return fleurs.read_list(path, folder.parent)
     except UserError:
@@ -82,7 +83,9 @@ def _first_clips(folder: Path, split: str, listed: set[str], seconds: float) -> 
     is_enough = sum(lengths.values()) >= seconds or lengths.keys() == listed
     if not (is_enough and all((folder / split / name).exists() for name in lengths)):
         lengths = {}
-        with _opened(f"{folder.name}/audio/{split}.tar.gz") as archive:
+        with _download(f"{folder.name}/audio/{split}.tar.gz") as chunks:
+            # As a stream, `tarfile` only calls `read(RECORDSIZE)`.
+            archive: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
             for path in fleurs.unpack(archive, listed, folder / split):
                 lengths[path.name] = length_seconds(str(path))
                 if sum(lengths.values()) >= seconds:
@@ -98,24 +101,8 @@ def _first_clips(folder: Path, split: str, listed: set[str], seconds: float) -> 
     return names
 
 
-class _Download(io.RawIOBase):
-    """A response body as a file, for `tarfile`."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or next(self._chunks, b"")
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
-
-
 @contextmanager
-def _opened(name: str) -> Iterator[io.BufferedReader]:
+def _download(name: str) -> Iterator[Iterator[bytes]]:
     url = huggingface_hub.hf_hub_url(
         _REPOSITORY, f"data/{name}", repo_type="dataset", revision=REVISION
     )
@@ -125,7 +112,7 @@ def _opened(name: str) -> Iterator[io.BufferedReader]:
             "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=60
         ) as response:
             hf_raise_for_status(response)
-            yield io.BufferedReader(_Download(response.iter_bytes()))
+            yield response.iter_bytes(tarfile.RECORDSIZE)
     except failures as error:
         raise UserError(
             f"Cannot download {url} ({str(error).strip() or type(error).__name__}). "

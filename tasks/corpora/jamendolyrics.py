@@ -1,20 +1,21 @@
 """JamendoLyrics: whole songs with their lyrics and word timings."""
 
-import csv
-import io
 import unicodedata
 from pathlib import Path
+
+import polars as pl
 
 from ... import UserError
 from ..._utils.files import read_text
 from ..manifest.reader import Corpus
 from ..manifest.tables import read_columns
-from .common import Row, assemble, files_under
+from .common import assemble, files_under
 from .output import write_once
 
 LAYOUT = "JamendoLyrics.csv, mp3/, lyrics/ and annotations/words/"
 _INDEX = "JamendoLyrics.csv"
 _ANNOTATION_SUFFIXES = frozenset({".txt", ".csv"})
+_RESTORE = "Restore JamendoLyrics' own file."
 _COLUMNS = {"language": "language", "artist": "speaker", "title": "title", "genre": "genre"}
 
 
@@ -23,7 +24,7 @@ def fits(folder: Path) -> bool:
 
 
 def read(folder: Path, files: Path) -> Corpus:
-    songs = _read_rows(folder / _INDEX, ("filepath", "language", "artist"))
+    songs = read_columns(folder / _INDEX, ("filepath", "language", "artist"), _RESTORE).to_dicts()
     paths = [
         *files_under(folder / "mp3"),
         *files_under(folder / "lyrics", _ANNOTATION_SUFFIXES),
@@ -52,24 +53,16 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _read_rows(path: Path, required: tuple[str, ...]) -> list[Row]:
-    return read_columns(path, required, "Restore JamendoLyrics' own file.").to_dicts()
-
-
 def _word_table(words_path: Path, timings_path: Path, files: Path) -> str:
     """Join the words with their timings, which the corpus keeps in two files, row for row."""
     words = [word for line in read_text(words_path).split("\n") if (word := line.strip())]
-    timings = _read_rows(timings_path, ("word_start", "word_end"))
+    timings = read_columns(timings_path, ("word_start", "word_end"), _RESTORE)
     if len(words) != len(timings):
         raise UserError(
             f"{words_path} has {len(words)} words but {timings_path} has {len(timings)} timings. "
             "Restore both from the same release."
         )
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["word", "start", "end"])
-    writer.writerows(
-        [word, timing["word_start"], timing["word_end"]]
-        for word, timing in zip(words, timings, strict=True)
+    table = pl.DataFrame(
+        {"word": words, "start": timings["word_start"], "end": timings["word_end"]}
     )
-    return str(write_once(files / "words", table.getvalue().encode(), ".csv"))
+    return str(write_once(files / "words", table.write_csv().encode(), ".csv"))

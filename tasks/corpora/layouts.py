@@ -1,6 +1,7 @@
-"""Which reader a source needs. Each has `fits(path)` and `read(path, files)`.
+"""Recognises a corpus's layout and calls its reader, the module of the same name.
 
-`files` is the folder for whatever a reader must write out; the source itself is only read.
+A reader has `LAYOUT` (a description for messages), `fits(path)` and `read(path, files)`.
+`files` is the folder for whatever it must write out; the source itself is only read.
 """
 
 import os
@@ -13,26 +14,24 @@ from types import ModuleType
 from ... import UserError
 from ..manifest.reader import Corpus, read_manifest
 
-_MODULES = {
-    "slingua": "slingua",
-    "voxlingua107": "voxlingua",
-    "ml-superb": "ml_superb",
-    "ml-superb2": "ml_superb2",
-    "fleurs": "fleurs",
-    "commonvoice": "commonvoice",
-    "jamendolyrics": "jamendolyrics",
-    "kaldi": "kaldi",
-    "lhotse": "lhotse",
-    "folders": "folders",
-    "hf": "hf",
-}
-CORPORA = tuple(_MODULES)
+CORPORA = (
+    *("slingua", "voxlingua107", "ml-superb", "ml-superb2", "fleurs", "commonvoice"),
+    *("jamendolyrics", "kaldi", "lhotse", "folders", "hf"),
+)
 MANIFEST_NAMES = tuple(f"manifest.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet"))
 _HF_PREFIX = "hf:"
 _FILE_LAYOUTS = ("lhotse", "hf")
 # ML-SUPERB 2 is a Hugging Face dataset, told from others by its rows. Many corpora are also a
 # folder per language, so that layout is tried last.
 _DISTINCT_LAYOUTS = tuple(name for name in CORPORA if name not in ("ml-superb2", "folders"))
+
+
+@contextmanager
+def _permission_errors() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Cannot use {error.filename}: check its permissions.") from error
 
 
 def recognise(source: str) -> str:
@@ -78,6 +77,7 @@ def named(corpus: str, source: str) -> str:
     return name
 
 
+@_permission_errors()
 def read(name: str, source: str, files: Path, vocal_threshold: float) -> Corpus:
     if name in ("hf", "ml-superb2"):
         location, configs = _location(source)
@@ -86,8 +86,7 @@ def read(name: str, source: str, files: Path, vocal_threshold: float) -> Corpus:
     if name == "manifest":
         return read_manifest(path if path.is_file() else _only_manifest(path))
     options = {"vocal_threshold": vocal_threshold} if name == "slingua" else {}
-    with _file_faults_named():
-        return _reader(name).read(path, files, **options)
+    return _reader(name).read(path, files, **options)
 
 
 def local_path(source: str) -> Path | None:
@@ -114,13 +113,13 @@ def _location(source: str) -> tuple[str, list[str]]:
 
 
 def _reader(name: str) -> ModuleType:
-    return import_module(f".{_MODULES[name]}", __package__)
+    return import_module(f".{name.replace('-', '_')}", __package__)
 
 
+@_permission_errors()
 def _fits(name: str, path: Path) -> bool:
     takes_files = name in (*_FILE_LAYOUTS, "ml-superb2")
-    with _file_faults_named():
-        return (takes_files or path.is_dir()) and _reader(name).fits(path)
+    return (takes_files or path.is_dir()) and _reader(name).fits(path)
 
 
 def _manifests(folder: Path) -> list[str]:
@@ -132,11 +131,3 @@ def _only_manifest(folder: Path) -> Path:
     if len(names) > 1:
         raise UserError(f"{folder} holds {' and '.join(names)}. Name the file to use.")
     return folder / names[0]
-
-
-@contextmanager
-def _file_faults_named() -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise UserError(f"Cannot use {error.filename}: check its permissions.") from error

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ def read(folder: Path, files: Path, vocal_threshold: float) -> Corpus:
 
     vocals = vocal_spans(folder, {song.name for song in lists.train}, vocal_threshold)
     clips = corpus.clips.join(vocals, on="id", how="left", maintain_order="left")
-    return Corpus(corpus.name, clips, corpus.official, corpus.excluded)
+    return replace(corpus, clips=clips)
 
 
 def read_lists(folder: Path) -> Lists:

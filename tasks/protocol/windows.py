@@ -64,12 +64,8 @@ class Windows:
         return counts
 
     @cached_property
-    def _paths(self) -> list[str]:
-        return self.clips["path"].to_list()
-
-    @cached_property
-    def _contents(self) -> list[str]:
-        return self.clips["content"].to_list()
+    def _files(self) -> list[tuple[str, str]]:
+        return self.clips.select("path", "content").rows()
 
     def keys(self) -> pl.DataFrame:
         """Equal keys mean equal samples. A clean window's is the same with or without copies."""
@@ -84,12 +80,13 @@ class Windows:
         return [self._read(row) for row in rows]
 
     def _read(self, row: int) -> np.ndarray:
-        clip, start, end = self.clip[row], int(self.start_sample[row]), int(self.end_sample[row])
-        wave = audio.read(self._paths[clip], start, end)
-        check_unchanged(self._paths[clip], self._contents[clip])
+        path, content = self._files[self.clip[row]]
+        start, end = int(self.start_sample[row]), int(self.end_sample[row])
+        wave = audio.read(path, start, end)
+        check_unchanged(path, content)
         if self.copies is None or self.copy[row] == CLEAN:
             return wave
-        return self.copies.make(self.copy[row], wave, Span(self._contents[clip], start, end))
+        return self.copies.make(self.copy[row], wave, Span(content, start, end))
 
     def clip_ids(self, rows: np.ndarray) -> pl.Series:
         return self.clips["id"].gather(self.clip[rows])
