@@ -1,4 +1,4 @@
-"""Files of lidbench's own that end in a checksum, so that a damaged one never reaches a parser."""
+"""Files that end in a checksum, so that damage is found before they are parsed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""How a failure is told to the user."""
+"""Turns exceptions into messages for the user."""
 
 import errno
 
@@ -21,14 +21,14 @@ class RunError(Exception):
 
 
 def is_explained(error: BaseException) -> bool:
-    """Whether `reason` says all that is of use, so that a traceback would add nothing."""
+    """Whether the error's message is enough, so that no traceback is shown."""
     return isinstance(error, UserError | RunError) or (
         isinstance(error, OSError) and error.errno is not None
     )
 
 
 def reason(error: BaseException) -> str:
-    """One line for a status table; our own messages need no type name."""
+    """The error as a message for the terminal or a status table."""
     if isinstance(error, OSError) and error.errno is not None:
         next_step = _NEXT_STEPS.get(error.errno, "Check the path and its disk.")
         fault = f"{error.filename or 'A file'}: {error.strerror}"

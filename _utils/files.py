@@ -1,4 +1,4 @@
-"""Reading users' text, and writing files so that no reader ever sees half of one."""
+"""Reading text, atomic writes, file stamps and fingerprints."""
 
 import json
 import os
@@ -64,7 +64,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def _errno_of_write(error: Exception, scratch: Path) -> int | None:
-    """torch raises its own error on top of the system's; polars and safetensors only quote it."""
+    """The errno of a failed write, which torch wraps and polars and safetensors only quote."""
     cause = error.__context__ if isinstance(error, RuntimeError) else error
     if isinstance(cause, OSError) and cause.errno:
         return cause.errno if str(cause.filename or scratch) == str(scratch) else None
@@ -73,7 +73,7 @@ def _errno_of_write(error: Exception, scratch: Path) -> int | None:
 
 
 def remove_scratch(folder: Path, name: str = "*") -> None:
-    """Remove what killed processes left of `atomic` writes. The caller knows that none is alive."""
+    """Remove the scratch files of killed `atomic` writes. No writer may still be running."""
     for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
         scratch.unlink(missing_ok=True)
 

@@ -24,6 +24,7 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def waiting_lock(path: Path, what: str) -> Iterator[None]:
+    """Hold a lock, and tell the user if that means waiting for another process."""
     lock = FileLock(path)
     try:
         lock.acquire(timeout=1)

@@ -1,4 +1,4 @@
-"""This process's memory: keeping it for reuse, and watching its peak."""
+"""Allocator settings, and measuring peak memory."""
 
 import ctypes
 import platform
@@ -16,19 +16,19 @@ _TRIM_SECONDS = 120
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system, so every batch would fault it in anew.
+    """Make glibc reuse freed memory, where every batch would otherwise fault its tensors in anew.
 
-    Only for processes of our own: it holds for all that runs in them.
+    It affects the whole process, so call it only in lidbench's own.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for setting, value in _MALLOC_SETTINGS.items():
             libc.mallopt(setting, value)
-        threading.Thread(target=_trim_now_and_then, args=[libc], daemon=True).start()
+        threading.Thread(target=_trim_periodically, args=[libc], daemon=True).start()
 
 
-def _trim_now_and_then(libc: ctypes.CDLL) -> None:
-    """Over hours, gaps that nothing fits any more would add up."""
+def _trim_periodically(libc: ctypes.CDLL) -> None:
+    """Return unused memory to the system, or fragmentation would add up over hours."""
     while True:
         time.sleep(_TRIM_SECONDS)
         libc.malloc_trim(0)

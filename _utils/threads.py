@@ -18,7 +18,7 @@ def num_cores() -> int:
 def map_ahead(
     function: Callable[[Item], Output], items: Iterable[Item], num_threads: int
 ) -> Iterator[Output]:
-    """`map` on threads that stay a bounded way ahead of the consumer; order is kept."""
+    """`map` on a thread pool, in order, prefetching about two items for each thread."""
     pool = ThreadPoolExecutor(num_threads)
     pending: deque[Future[Output]] = deque()
     try:

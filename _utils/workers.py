@@ -1,4 +1,4 @@
-"""Running a function in fresh processes, so that its crash cannot take the caller along."""
+"""Runs a function in subprocesses, so that a crash in it does not end the caller."""
 
 import os
 import pickle

@@ -52,14 +52,14 @@ def _settings(keys: list[str] | None, known: list[str]) -> tuple[Path, dict[str,
     return Path(settings.get("cache.dir") or home()).expanduser(), settings
 
 
-def _summary(folder: Path, holdings: list[Any]) -> dict[str, Any]:
+def _summary(folder: Path, infos: list[Any]) -> dict[str, Any]:
     stores = [
         {
-            **(holding.facts or _DAMAGED),
-            "gb": holding.bytes / 1e9,
-            "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(holding.last_used)),
+            **(store.facts or _DAMAGED),
+            "gb": store.num_bytes / 1e9,
+            "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(store.last_used)),
         }
-        for holding in holdings
+        for store in infos
     ]
     return {"dir": str(folder), "gb": sum(store["gb"] for store in stores), "stores": stores}
 

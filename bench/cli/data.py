@@ -71,7 +71,7 @@ def check(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Decode all audio, then show sizes, shared speakers, telling sources and leaks."""
+    """Decode all audio, then show sizes, shared speakers, source bias and leaks."""
     from ..._utils.files import home
     from ...tasks.protocol.checking import check_corpus
 

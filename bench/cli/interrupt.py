@@ -16,9 +16,9 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """After Ctrl-C the process ends soon and quietly, whatever a library makes of the exception.
+    """Make Ctrl-C end the process soon and quietly, whatever libraries do with the exception.
 
-    Some swallow it, raise another in its place, or wait for their threads. Leaving early is safe,
+    Some swallow it, raise another in its place, or wait for their threads. Exiting early is safe,
     as all that lidbench writes survives a kill.
     """
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
@@ -28,36 +28,36 @@ def interruptible() -> Iterator[None]:
 
     def on_interrupt(*_: object) -> None:
         if pressed.is_set():
-            _leave()
+            _exit()
         pressed.set()
         sys.unraisablehook = lambda _: None
         raise KeyboardInterrupt
 
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    threading.Thread(target=_leave_after_grace, args=[reader], daemon=True).start()
+    threading.Thread(target=_exit_after_grace, args=[reader], daemon=True).start()
     wakeup = signal.set_wakeup_fd(writer)
     signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield
     finally:
         if pressed.is_set():
-            _leave()
+            _exit()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.set_wakeup_fd(wakeup)
         os.close(writer)
 
 
-def _leave_after_grace(pipe: int) -> None:
+def _exit_after_grace(pipe: int) -> None:
     """The pipe tells of a signal at once, even while the main thread is deep in a library."""
     while number := os.read(pipe, 1):
         if number[0] == signal.SIGINT:
             time.sleep(_GRACE_SECONDS)
-            _leave()
+            _exit()
     os.close(pipe)
 
 
-def _leave() -> NoReturn:
+def _exit() -> NoReturn:
     message = "\nInterrupted. What was finished is kept, and the same command resumes.\n"
     try:
         os.write(2, (_SHOW_CURSOR * os.isatty(2) + message).encode())

@@ -1,4 +1,4 @@
-"""The cache's disk space: what the stores hold, who is using them, and what can go.
+"""Manages the feature cache's disk space: creating, listing, leasing and evicting stores.
 
 A process that uses a store holds a lock in its `leases` folder, which the system frees if the
 process dies. A pin keeps a store between the jobs of one sweep.
@@ -27,7 +27,7 @@ PROBE_FILE = "probe.npy"
 WRITE_LOCK = "write.lock"
 SHARD_FILE = re.compile(r"[0-9a-f]{16}\.(npy|table)")
 
-_STORE_FILE = "lidbench-store.json"
+_MARKER_FILE = "lidbench-store.json"
 _STORE_FOLDER = re.compile(r"[0-9a-f]{16}-(pooled|frames)-[0-9a-f]{8}")
 _LEASE_FILE = re.compile(r"[0-9a-f]{32}\.lock|[0-9a-f]{16}\.pin")
 # A sweep that was abandoned in the queue must not hold its stores for ever.
@@ -36,11 +36,11 @@ _RESERVED_FILE = "reserved"
 _DISK_MARGIN_BYTES = 1 << 30
 
 
-class Holding(NamedTuple):
+class StoreInfo(NamedTuple):
     folder: Path
     facts: dict[str, Any]
-    """Empty if the marker is damaged: such a store serves nobody, but can still be removed."""
-    bytes: int
+    """What the marker file says. Empty if it is damaged: the store can then only be removed."""
+    num_bytes: int
     last_used: float
 
 
@@ -51,7 +51,7 @@ class Pin(NamedTuple):
 
 
 def lock(cache_dir: Path) -> FileLock:
-    """Held while stores are created, sized or removed."""
+    """The lock to hold while stores are created, measured or removed."""
     return FileLock(cache_dir / "features" / ".lock")
 
 
@@ -70,24 +70,24 @@ def is_writable(folder: Path) -> bool:
 
 def create(cache_dir: Path, facts: dict[str, Any]) -> Path:
     folder = cache_dir / "features" / f"{facts['key']}-{facts['kind']}-{uuid.uuid4().hex[:8]}"
-    write_json(folder / _STORE_FILE, facts | {"checksum": digest(facts)})
+    write_json(folder / _MARKER_FILE, facts | {"checksum": digest(facts)})
     return folder
 
 
-def holdings(cache_dir: Path) -> list[Holding]:
+def holdings(cache_dir: Path) -> list[StoreInfo]:
     """The stores that lidbench wrote, least recently used first."""
     found = []
-    for marker in (cache_dir / "features").glob(f"*/{_STORE_FILE}"):
+    for marker in (cache_dir / "features").glob(f"*/{_MARKER_FILE}"):
         folder = marker.parent
         if _STORE_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
             with suppress(OSError):  # it has just been removed, or is not ours to read
                 found.append(
-                    Holding(folder, _facts(marker), size_of(folder), marker.stat().st_mtime)
+                    StoreInfo(folder, _read_marker(marker), size_of(folder), marker.stat().st_mtime)
                 )
-    return sorted(found, key=lambda holding: holding.last_used)
+    return sorted(found, key=lambda store: store.last_used)
 
 
-def _facts(marker: Path) -> dict[str, Any]:
+def _read_marker(marker: Path) -> dict[str, Any]:
     with suppress(ValueError, TypeError, KeyError):
         facts = dict(json.loads(marker.read_bytes()))
         if facts.pop("checksum") == digest(facts):
@@ -105,8 +105,9 @@ def size_of(folder: Path) -> int:
 
 @contextmanager
 def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
+    """Protect a store from eviction during the block and, with `pin`, after it."""
     (folder / "leases").mkdir(exist_ok=True)
-    (folder / _STORE_FILE).touch()
+    (folder / _MARKER_FILE).touch()
     if pin:
         (folder / "leases" / f"{pin.name}.pin").write_text(str(pin.holder or ""), "utf-8")
     path = folder / "leases" / f"{uuid.uuid4().hex}.lock"
@@ -124,11 +125,11 @@ def unpin(cache_dir: Path, pin: str) -> None:
 
 
 def in_use(folder: Path, pins: bool = True) -> bool:
-    pinned = pins and any(map(_is_alive, folder.glob("leases/*.pin")))
+    pinned = pins and any(map(_is_pin_active, folder.glob("leases/*.pin")))
     return pinned or any(map(is_locked, folder.glob("leases/*.lock")))
 
 
-def _is_alive(pin: Path) -> bool:
+def _is_pin_active(pin: Path) -> bool:
     with suppress(OSError, ValueError):
         if holder := pin.read_text("utf-8"):
             return is_locked(Path(holder))
@@ -144,51 +145,51 @@ def reserve(folder: Path, total_bytes: int) -> None:
 def make_room(cache_dir: Path, new_bytes: int, max_bytes: float, keep: Path | None) -> bool:
     """Evict idle stores, oldest first, until `new_bytes` fit. If they cannot, evict nothing."""
     idle, used_bytes, promised_bytes = [], 0, 0
-    for holding in holdings(cache_dir):
-        used_bytes += holding.bytes
-        if holding.folder == keep:
+    for store in holdings(cache_dir):
+        used_bytes += store.num_bytes
+        if store.folder == keep:
             continue
-        if in_use(holding.folder):
+        if in_use(store.folder):
             with suppress(FileNotFoundError, ValueError):
-                reserved_bytes = int((holding.folder / _RESERVED_FILE).read_bytes())
-                promised_bytes += max(0, reserved_bytes - holding.bytes)
-        elif is_writable(holding.folder):
-            idle.append(holding)
+                reserved_bytes = int((store.folder / _RESERVED_FILE).read_bytes())
+                promised_bytes += max(0, reserved_bytes - store.num_bytes)
+        elif is_writable(store.folder):
+            idle.append(store)
     free_bytes = shutil.disk_usage(cache_dir / "features").free - _DISK_MARGIN_BYTES
     excess_bytes = new_bytes + promised_bytes - min(max_bytes - used_bytes, free_bytes)
-    if excess_bytes > sum(holding.bytes for holding in idle):
+    if excess_bytes > sum(store.num_bytes for store in idle):
         return False
-    for holding in idle:
+    for store in idle:
         if excess_bytes > 0:
-            _remove(holding.folder)
-            excess_bytes -= holding.bytes
+            _remove(store.folder)
+            excess_bytes -= store.num_bytes
     return True
 
 
-def prune(cache_dir: Path, keep_bytes: float = 0) -> list[Holding]:
+def prune(cache_dir: Path, keep_bytes: float = 0) -> list[StoreInfo]:
     """Remove stores that no running process uses, oldest first, down to `keep_bytes`."""
     if not holdings(cache_dir):
         return []  # without leaving a lock in a folder that may be no cache at all
     with lock(cache_dir):
         stores, removed = holdings(cache_dir), []
-        total_bytes = sum(holding.bytes for holding in stores)
-        for holding in stores:
-            is_idle = is_writable(holding.folder) and not in_use(holding.folder, pins=False)
+        total_bytes = sum(store.num_bytes for store in stores)
+        for store in stores:
+            is_idle = is_writable(store.folder) and not in_use(store.folder, pins=False)
             if total_bytes > keep_bytes and is_idle:
-                _remove(holding.folder)
-                removed.append(holding)
-                total_bytes -= holding.bytes
+                _remove(store.folder)
+                removed.append(store)
+                total_bytes -= store.num_bytes
         return removed
 
 
 def _remove(folder: Path) -> None:
-    """The marker goes last: if this is cut short, what remains is still known as ours."""
+    """Delete a store's own files, the marker last, so that an interrupted removal can be redone."""
     remove_scratch(folder)
     leases = folder / "leases"
     own = [path for path in folder.iterdir() if SHARD_FILE.fullmatch(path.name)]
     if not leases.is_symlink():
         own += [path for path in leases.glob("*") if _LEASE_FILE.fullmatch(path.name)]
-    own += [folder / name for name in (PROBE_FILE, WRITE_LOCK, _RESERVED_FILE, _STORE_FILE)]
+    own += [folder / name for name in (PROBE_FILE, WRITE_LOCK, _RESERVED_FILE, _MARKER_FILE)]
     for path in own:
         path.unlink(missing_ok=True)
     for emptied in (leases, folder):

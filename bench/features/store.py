@@ -68,7 +68,7 @@ class Store:
         return self.locate(keys, verify)["shard"].is_null().to_numpy()
 
     def remove_unusable(self) -> None:
-        """With the write lock held, unfinished shards can only be a dead process's."""
+        """Delete unfinished and damaged shards. The caller must hold the write lock."""
         remove_scratch(self.folder)
         usable = self._tables()
         for path in self.folder.iterdir():
@@ -76,20 +76,20 @@ class Store:
                 path.unlink()
 
     def _tables(self) -> dict[str, bytes]:
-        """Of the shards that are finished and not known to be damaged."""
+        """The tables of the shards that are finished and not known to be damaged."""
         tables = {}
         for path in sorted(self.folder.glob("*.table")):
-            shard = self._version(path.stem)
+            shard = self._shard_version(path.stem)
             if shard[1] and _verdicts.get(shard, True) and (table := read_intact(path)):
                 tables[path.stem] = table
         return tables
 
-    def _version(self, name: str) -> tuple[Path, tuple[int, ...] | None]:
+    def _shard_version(self, name: str) -> tuple[Path, tuple[int, ...] | None]:
         path = self.folder / f"{name}.npy"
         return path, stamp(path)
 
     def _verify(self, names: list[str]) -> bool:
-        shards = [self._version(name) for name in names]
+        shards = [self._shard_version(name) for name in names]
         if new := [shard for shard in shards if shard not in _verdicts]:
             verdicts = map_ahead(is_intact, [path for path, _ in new], num_cores())
             with progress("Checking stored features", len(new)) as advance:
@@ -121,7 +121,7 @@ class Store:
             # np.save would copy the array in parts for a file that is not the system's own.
             npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(bits))
             file.write(bits.data)
-        _verdicts[self._version(name)] = True
+        _verdicts[self._shard_version(name)] = True
         rows, first_row = [], 0
         for key, window, cost_seconds in pending:
             rows.append((*key, first_row, window.shape[1], cost_seconds, name))

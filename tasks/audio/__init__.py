@@ -1,4 +1,4 @@
-"""Any common audio file as 16 kHz mono float32, whole or in part, in bounded memory."""
+"""Reads any common audio file, whole or in part, as 16 kHz mono float32."""
 
 import hashlib
 import math
@@ -10,8 +10,8 @@ import soxr
 import xxhash
 
 from ..limits import MAX_FILE_HOURS
-from .containers import CUT_SHORT, structural_fault
-from .decoders import AudioError, absence, faults_named, open_audio
+from .containers import TRUNCATED, container_fault
+from .decoders import AudioError, as_audio_error, missing_or_empty, open_audio
 
 SAMPLE_RATE = 16_000
 SUFFIXES = frozenset(
@@ -35,25 +35,27 @@ def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None)
     """Samples `start_sample:end_sample` at 16 kHz, decoding little more than that span."""
     with open_audio(str(path)) as decoder:
         rate = decoder.rate
-        context = 0 if decoder.lossless and rate == SAMPLE_RATE else _CONTEXT_SECONDS * SAMPLE_RATE
+        needs_context = not decoder.lossless or rate != SAMPLE_RATE
+        context_samples = _CONTEXT_SECONDS * SAMPLE_RATE if needs_context else 0
         # Start where both sample grids meet, so that a span is a slice of the whole file.
         grid = SAMPLE_RATE // math.gcd(rate, SAMPLE_RATE)
-        first_sample = max(0, int(start_sample - context)) // grid * grid
+        first_sample = max(0, int(start_sample - context_samples)) // grid * grid
         first_frame = first_sample * rate // SAMPLE_RATE
         num_frames = math.inf
         if end_sample is not None:
-            num_frames = math.ceil((end_sample + context - first_sample) * rate / SAMPLE_RATE)
+            num_samples = end_sample + context_samples - first_sample
+            num_frames = math.ceil(num_samples * rate / SAMPLE_RATE)
         wave = np.concatenate([np.zeros(0, np.float32), *decoder.blocks(first_frame, num_frames)])
     if rate != SAMPLE_RATE:
         wave = soxr.resample(wave, rate, SAMPLE_RATE)
     wave = wave[start_sample - first_sample :]
     if end_sample is None:
         return wave
-    shortfall = end_sample - start_sample - len(wave)
-    if shortfall > _CONTEXT_SECONDS * SAMPLE_RATE:
+    num_missing = end_sample - start_sample - len(wave)
+    if num_missing > _CONTEXT_SECONDS * SAMPLE_RATE:
         raise AudioError(str(path), f"it ends before {end_sample / SAMPLE_RATE:.2f} s")
     # Container timestamps are rounded, so a span at the very end can come a few samples short.
-    return np.pad(wave, (0, shortfall)) if shortfall > 0 else wave[: end_sample - start_sample]
+    return np.pad(wave, (0, num_missing)) if num_missing > 0 else wave[: end_sample - start_sample]
 
 
 def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
@@ -64,15 +66,15 @@ def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
 
 
 def inspect(path: str | Path) -> AudioInfo:
-    """Decode a whole file once: headers misstate lengths and hide damage."""
+    """Decode a whole file to get its fingerprint and true length, or raise `AudioError`."""
     path = str(path)
-    if fault := absence(path):
+    if fault := missing_or_empty(path):
         raise AudioError(path, fault)
-    with faults_named(path, OSError):
-        if fault := structural_fault(path):
+    with as_audio_error(path, OSError):
+        if fault := container_fault(path):
             raise AudioError(path, fault)
     with open_audio(path) as decoder:
-        _check_length(path, decoder.stated_seconds)
+        _check_length(path, decoder.header_seconds)
         samples_hash, num_frames = xxhash.xxh3_128(str(decoder.rate).encode()), 0
         for block in decoder.blocks(0, math.inf):
             samples_hash.update(block.tobytes())
@@ -81,9 +83,9 @@ def inspect(path: str | Path) -> AudioInfo:
             _check_length(path, num_frames / decoder.rate)
         if num_frames == 0:
             raise AudioError(path, "it holds no samples")
-        missing_seconds = decoder.stated_seconds - num_frames / decoder.rate
-        if decoder.was_shortened or missing_seconds > _LENGTH_TOLERANCE_SECONDS:
-            raise AudioError(path, CUT_SHORT)
+        missing_seconds = decoder.header_seconds - num_frames / decoder.rate
+        if decoder.is_truncated or missing_seconds > _LENGTH_TOLERANCE_SECONDS:
+            raise AudioError(path, TRUNCATED)
     if decoder.lossless:
         content = samples_hash.hexdigest()
     else:

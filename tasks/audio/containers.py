@@ -1,25 +1,25 @@
-"""Damage that decoders pass over without a word, found in a file's own bytes."""
+"""Finds truncated and concatenated files, which decoders accept silently, from their headers."""
 
 import itertools
 import mmap
 import re
 from pathlib import Path
 
-CUT_SHORT = "it is cut short, as by an unfinished copy or download"
-LEAST_PLACEHOLDER_BYTES = 0x7FFF0000
+TRUNCATED = "it is cut short, as by an unfinished copy or download"
+MIN_PLACEHOLDER_BYTES = 0x7FFF0000
 """Programs that write to a pipe cannot go back to state the size, and put 0 or at least this."""
 
-_JOINED = "it is several files joined, of which only the first would be read"
+_CONCATENATED = "it is several files joined, of which only the first would be read"
 _OGG_PAGE_BYTES = 1 << 16
 _OGG_PAGE = re.compile(rb"OggS\0(?P<flags>[\0-\7]).{8}(?P<stream>.{4}).{8}(?P<parts>.)", re.DOTALL)
 _FLAC_HEADER = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0[\3\7\x0b\x0f].{4}(?P<size>.{4})", re.DOTALL)
-_ID3_HEADER_BYTES, _MP3_HEADER_BYTES, _OLD_TAG_BYTES = 10, 64, 128
+_ID3_HEADER_BYTES, _MP3_HEADER_BYTES, _ID3V1_BYTES = 10, 64, 128
 _MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _SLACK_BYTES = 1024
 
 
-def structural_fault(path: str) -> str | None:
+def container_fault(path: str) -> str | None:
     """What is wrong with a file that is not empty, if its container shows it."""
     with (
         Path(path).open("rb") as file,
@@ -32,14 +32,14 @@ def structural_fault(path: str) -> str | None:
 
 def is_mp3(path: str) -> bool:
     with Path(path).open("rb") as file:
-        file.seek(_tag_bytes(file.read(_ID3_HEADER_BYTES)))
+        file.seek(_id3_bytes(file.read(_ID3_HEADER_BYTES)))
         return re.match(rb"\xff[\xe0-\xff]", file.read(2)) is not None
 
 
 def bytes_after_mp3(path: str) -> int:
     """How much follows the audio that the encoder's header states; 0 without such a header."""
     with Path(path).open("rb") as file:
-        start = file.seek(_tag_bytes(file.read(_ID3_HEADER_BYTES)))
+        start = file.seek(_id3_bytes(file.read(_ID3_HEADER_BYTES)))
         size = _mp3_bytes(file.read(_MP3_HEADER_BYTES))
     return Path(path).stat().st_size - start - size if size else 0
 
@@ -50,14 +50,14 @@ def _wav(data: mmap.mmap) -> str | None:
         size = int.from_bytes(data[position + 4 : position + 8], "little")
         position += 8 + size + size % 2
     size = int.from_bytes(data[position + 4 : position + 8], "little")
-    if not 0 < size < LEAST_PLACEHOLDER_BYTES:
+    if not 0 < size < MIN_PLACEHOLDER_BYTES:
         return None
     end = position + 8 + size
     if end > len(data) + 1:
-        return CUT_SHORT
+        return TRUNCATED
     after = data[end : end + _SLACK_BYTES].lstrip(b"\0")
     if after.startswith(b"RIFF"):
-        return _JOINED
+        return _CONCATENATED
     is_chunk = re.match(rb"[ -~]{4}", after) and int.from_bytes(after[4:8], "little") < len(data)
     is_padding = len(data) - end < _SLACK_BYTES or not (after or any(data[-_SLACK_BYTES:]))
     if is_chunk or is_padding or after.startswith((b"ID3", b"TAG", b"APETAGEX")):
@@ -72,14 +72,14 @@ def _ogg(data: mmap.mmap) -> str | None:
     last, num_parts = pages[-1], ord(pages[-1]["parts"])
     end = last.end() + num_parts + sum(tail[last.end() :][:num_parts])
     if end > len(tail) or tail[end:].startswith(b"O"):
-        return CUT_SHORT
+        return TRUNCATED
     head = _OGG_PAGE.finditer(data[:_OGG_PAGE_BYTES])
     opening = itertools.takewhile(lambda page: ord(page["flags"]) & 2, head)
-    return None if last["stream"] in {page["stream"] for page in opening} else _JOINED
+    return None if last["stream"] in {page["stream"] for page in opening} else _CONCATENATED
 
 
 def _flac(data: mmap.mmap) -> str | None:
-    return _JOINED if _FLAC_HEADER.search(data, 4) else None
+    return _CONCATENATED if _FLAC_HEADER.search(data, 4) else None
 
 
 def _sphere(data: mmap.mmap) -> str | None:
@@ -88,7 +88,7 @@ def _sphere(data: mmap.mmap) -> str | None:
     if len(counts) != 3 or b"embedded-" in header:  # compressed
         return None
     size = int(counts[0]) * int(counts[1]) * int(counts[2])
-    return CUT_SHORT if len(header) + size > len(data) else None
+    return TRUNCATED if len(header) + size > len(data) else None
 
 
 def _caf(data: mmap.mmap) -> str | None:
@@ -98,7 +98,7 @@ def _caf(data: mmap.mmap) -> str | None:
         if size < 0:  # the audio runs to the end of the file
             return None
         position += 12 + size
-    return CUT_SHORT if position > len(data) else None
+    return TRUNCATED if position > len(data) else None
 
 
 def _mp4(data: mmap.mmap) -> str | None:
@@ -109,7 +109,7 @@ def _mp4(data: mmap.mmap) -> str | None:
             size = int.from_bytes(data[position + 8 : position + 16])
         if position + size > len(data):  # other bytes here are a trailer, as phones add
             is_audio = data[position + 4 : position + 8] in (b"mdat", b"moov", b"moof")
-            return CUT_SHORT if is_audio else None
+            return TRUNCATED if is_audio else None
         position += size or len(data)
     return None
 
@@ -123,15 +123,15 @@ def _matroska(data: mmap.mmap) -> str | None:
     unknown = (1 << 7 * width) - 1
     size = int.from_bytes(field[:width]) & unknown
     start = data.find(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT) + width
-    return CUT_SHORT if size != unknown and start + size > len(data) else None
+    return TRUNCATED if size != unknown and start + size > len(data) else None
 
 
 def _mp3(data: mmap.mmap) -> str | None:
     """The encoder's header, where there is one, states the size with or without the tag."""
-    start = _tag_bytes(data[:_ID3_HEADER_BYTES])
+    start = _id3_bytes(data[:_ID3_HEADER_BYTES])
     size = _mp3_bytes(data[start : start + _MP3_HEADER_BYTES])
-    counts_tag = len(data) - size in (0, _OLD_TAG_BYTES)
-    return CUT_SHORT if start + size > len(data) and not counts_tag else None
+    counts_tag = len(data) - size in (0, _ID3V1_BYTES)
+    return TRUNCATED if start + size > len(data) and not counts_tag else None
 
 
 def _mp3_bytes(first_frame: bytes) -> int:
@@ -139,7 +139,7 @@ def _mp3_bytes(first_frame: bytes) -> int:
     return int.from_bytes(header["size"]) if header else 0
 
 
-def _tag_bytes(head: bytes) -> int:
+def _id3_bytes(head: bytes) -> int:
     """The length of the ID3 tag that a file starts with; it is written in base 128."""
     if not head.startswith(b"ID3"):
         return 0

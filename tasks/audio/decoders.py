@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from ... import UserError
-from .containers import LEAST_PLACEHOLDER_BYTES, bytes_after_mp3, is_mp3
+from .containers import MIN_PLACEHOLDER_BYTES, bytes_after_mp3, is_mp3
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -35,8 +35,8 @@ class AudioError(UserError):
         return f"{self.path}: {self.fault}. Replace the file or leave it out."
 
 
-def absence(path: str) -> str | None:
-    """What is wrong with a file that is missing or empty, which takes no decoding to tell."""
+def missing_or_empty(path: str) -> str | None:
+    """The fault of a file that is missing or empty; None for any other."""
     if not os.path.isfile(path):  # noqa: PTH113 - pathlib raises on a name that is too long
         return "there is no such file"
     return None if os.path.getsize(path) else "it is empty"  # noqa: PTH202
@@ -47,7 +47,7 @@ class _Sndfile:
         self._file = file
         self.rate: int = file.samplerate
         self.lossless = file.subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
-        self.stated_seconds = file.frames / self.rate if file.frames < _UNKNOWN_FRAMES else 0.0
+        self.header_seconds = file.frames / self.rate if file.frames < _UNKNOWN_FRAMES else 0.0
 
     def blocks(self, first_frame: int, num_frames: float) -> Iterator[np.ndarray]:
         if first_frame:
@@ -60,11 +60,11 @@ class _Sndfile:
             yield _mono(block.T)
 
     @property
-    def was_shortened(self) -> bool:
+    def is_truncated(self) -> bool:
         # libsndfile quietly shortens a file to what is there, and says so only in its log.
         sizes = r"(?:SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)"
         found = re.search(sizes, self._file.extra_info)
-        return bool(found and int(found[2]) + 1 < int(found[1]) < LEAST_PLACEHOLDER_BYTES)
+        return bool(found and int(found[2]) + 1 < int(found[1]) < MIN_PLACEHOLDER_BYTES)
 
 
 def open_container(path: str) -> "InputContainer":
@@ -77,7 +77,7 @@ def open_container(path: str) -> "InputContainer":
 
 
 class _FFmpeg:
-    lossless = was_shortened = False
+    lossless = is_truncated = False
 
     def __init__(self, path: str) -> None:
         import av
@@ -92,8 +92,8 @@ class _FFmpeg:
         self.rate: int = self._stream.rate
         # A raw stream's length is only FFmpeg's guess, and a video's may not be its sound's.
         is_raw = self._container.format.name in ("aac", "mp3", "amr")
-        is_stated = not is_raw and len(self._container.streams) == 1
-        self.stated_seconds = (self._container.duration or 0) / 1e6 if is_stated else 0.0
+        has_duration = not is_raw and len(self._container.streams) == 1
+        self.header_seconds = (self._container.duration or 0) / 1e6 if has_duration else 0.0
 
     def blocks(self, first_frame: int, num_frames: float) -> Iterator[np.ndarray]:
         position = 0
@@ -146,17 +146,17 @@ def _mono(channels: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def open_audio(path: str) -> Iterator[_Sndfile | _FFmpeg]:
-    """Open with libsndfile, or with FFmpeg for what that cannot read, or not whole."""
-    if fault := absence(path):
+    """Open with libsndfile, or with FFmpeg if libsndfile cannot read all of the file."""
+    if fault := missing_or_empty(path):
         raise AudioError(path, fault)
     if (file := _open_sndfile(path)) is not None:
-        with file, faults_named(path, soundfile.LibsndfileError):
+        with file, as_audio_error(path, soundfile.LibsndfileError):
             _check_rate(path, file.samplerate)
             yield _Sndfile(file)
     else:
         import av
 
-        with faults_named(path, av.FFmpegError), closing(_FFmpeg(path)) as decoder:
+        with as_audio_error(path, av.FFmpegError), closing(_FFmpeg(path)) as decoder:
             _check_rate(path, decoder.rate)
             yield decoder
 
@@ -182,7 +182,7 @@ def _check_rate(path: str, rate: int) -> None:
 
 
 @contextmanager
-def faults_named(path: str, library_error: type[Exception]) -> Iterator[None]:
+def as_audio_error(path: str, library_error: type[Exception]) -> Iterator[None]:
     try:
         yield
     except library_error as error:

@@ -12,7 +12,7 @@ from ..._utils.threads import map_ahead, num_cores
 from .. import audio
 from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
-from .decoders import AudioError, absence
+from .decoders import AudioError, missing_or_empty
 
 AUDIO_KEY = ("content", "start_sample", "end_sample")
 """The columns that identify a stretch of audio, wherever its file lies."""
@@ -29,10 +29,10 @@ _indexed: dict[int, int] = {}
 
 
 def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.DataFrame:
-    """Add `AUDIO_KEY` and `seconds`, or list the clips whose audio cannot be used."""
+    """Add the columns of `AUDIO_KEY` and `seconds`. Raises if any clip's audio is unusable."""
     # Decoding a large corpus takes hours, so what is missing or empty is named first.
     paths = clips["path"].unique()
-    bad = _with_faults(clips, {path: fault for path in paths if (fault := absence(path))})
+    bad = _with_faults(clips, {path: fault for path in paths if (fault := missing_or_empty(path))})
     if bad.is_empty():
         clips, bad = sort_out_audio(clips, cache_dir)
     refuse(bad, BAD_AUDIO, FIX_AUDIO + hint, show="fault")
@@ -40,7 +40,7 @@ def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.Data
 
 
 def sort_out_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The clips with usable audio, as `index_audio` gives them, and the others with a `fault`."""
+    """Like `index_audio`, but returns the unusable clips second, with a `fault` column."""
     paths = clips["path"].unique().sort().to_list()
     stamps = list(map(stamp, paths))
     keys = list(cache.file_keys(paths, stamps))
@@ -53,7 +53,7 @@ def sort_out_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, 
         else:
             faults[path] = errors[key]
     files = pl.DataFrame(rows, _SCHEMA, orient="row")
-    return _with_samples(clips, files), _with_faults(clips, faults)
+    return _with_sample_spans(clips, files), _with_faults(clips, faults)
 
 
 def check_unchanged(path: str, content: str) -> None:
@@ -71,7 +71,7 @@ def _with_faults(clips: pl.DataFrame, faults: dict[str, str]) -> pl.DataFrame:
     return clips.drop("fault", strict=False).join(table, on="path", maintain_order="left")
 
 
-def _with_samples(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
+def _with_sample_spans(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
     start, end = ((pl.col(name) * SAMPLE_RATE).round().cast(pl.Int64) for name in ("start", "end"))
     clips = clips.join(files, on="path", maintain_order="left").with_columns(
         start_sample=start.fill_null(0), end_sample=pl.min_horizontal(end, "num_samples")

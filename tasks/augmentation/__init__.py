@@ -1,4 +1,4 @@
-"""Further training windows: corrupted copies that are made whenever they are read."""
+"""Data augmentation: corrupted copies of the training windows, computed when they are read."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ FOLDS = {"none": (), "2fold": ("superimposed",), "5fold": ("reverb", "noise", "m
 SPEED_PERCENTS = {"speed-0.9": 90, "speed-1.1": 110}
 
 FOLDER_KEYS = ("augmentation.musan", "augmentation.rooms")
-"""Config keys that say where sources lie. The data's facts say what they hold."""
+"""Config keys that name folders. A run is identified by their audio, not by their paths."""
 
 
 class Span(NamedTuple):
@@ -31,6 +31,6 @@ class AugmentationSpec:
 
     @property
     def copies(self) -> list[str]:
-        """Each is made from the clean window, so it is the same whichever others are asked for."""
+        """The names of the copies made of each window, each from its clean audio."""
         speeds = list(SPEED_PERCENTS) if self.speed else []
         return [*FOLDS[self.augment], *speeds, *(["telephone"] if self.telephone else [])]

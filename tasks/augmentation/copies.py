@@ -1,4 +1,4 @@
-"""The copies of a training window: each a pure function of its audio, the seed and the sources."""
+"""Makes a training window's augmented copies from its audio, the seed and the noise sources."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import polars as pl
 from ..._utils.files import digest
 from ..audio import SAMPLE_RATE
 from . import FOLDS, SPEED_PERCENTS, AugmentationSpec, Span, effects
-from .sources import MAX_RESPONSE_SECONDS, open_sources
+from .sources import MAX_RIR_SECONDS, open_sources
 
 # Part of every copy's key: raise it with any change to the samples, or stored features go stale.
 _VERSION = 1
@@ -19,7 +19,7 @@ _MIN_TALKERS, _MAX_TALKERS = 3, 7
 _NOISE_GAP_SAMPLES = SAMPLE_RATE
 # Less than this is too little to tell sound from silence.
 _MIN_DRAWN_SAMPLES = SAMPLE_RATE // 10
-_ORIGIN_WORDS = {
+_SOURCE_DESCRIPTIONS = {
     "simulated": "simulated rooms",
     "generated": "generated {name}",
     "train": "babble from {recordings:,} training clips",
@@ -29,7 +29,7 @@ _ORIGIN_WORDS = {
 
 
 class Copies:
-    """Safe to use from several threads."""
+    """The augmented copies that a spec asks for. Safe to use from several threads."""
 
     def __init__(self, spec: AugmentationSpec, train: pl.DataFrame, cache_dir: Path) -> None:
         self.names, self._seed, self._spec = spec.copies, spec.seed, spec
@@ -51,14 +51,14 @@ class Copies:
 
     @property
     def note(self) -> str:
-        """Names its settings, since it is also shown beneath rankings that hold clean runs."""
+        """A sentence for the result. It names the settings, as rankings also hold clean runs."""
         spec = self._spec
         settings = [f"augment={spec.augment}"] if self._sources else []
         settings += [
             f"augmentation.{key}=true" for key in ("speed", "telephone") if vars(spec)[key]
         ]
         used = ", ".join(
-            _ORIGIN_WORDS[source.facts["origin"]].format(name=name, **source.facts)
+            _SOURCE_DESCRIPTIONS[source.facts["origin"]].format(name=name, **source.facts)
             for name, source in self._sources.items()
         )
         copies = f"With {' '.join(settings)}, train has these copies: {', '.join(self.names)}."
@@ -80,24 +80,24 @@ class Copies:
                 int(digest([self._seed, name, corruption, window]), 16)
             )
             if corruption == "reverb":
-                longest = MAX_RESPONSE_SECONDS * SAMPLE_RATE
-                response = self._sources[corruption].draw(generator, longest, window)
-                wave = effects.reverberate(wave, response)
+                max_samples = MAX_RIR_SECONDS * SAMPLE_RATE
+                rir = self._sources[corruption].draw(generator, max_samples, window)
+                wave = effects.reverberate(wave, rir)
             else:
                 snr_db = float(generator.choice(_SNRS_DB[corruption]))
-                track = self._track(corruption, generator, len(wave), window)
-                added.append(effects.at_snr(track, wave, snr_db))
+                track = self._additive_track(corruption, generator, len(wave), window)
+                added.append(effects.scale_to_snr(track, wave, snr_db))
         return sum(added, wave)
 
-    def _track(
+    def _additive_track(
         self, corruption: str, generator: np.random.Generator, num_samples: int, window: Span
     ) -> np.ndarray:
-        """Noises one after another, or else talkers or one piece of music throughout."""
+        """What is added to a window: noises in sequence, overlapping talkers, or music."""
 
         def draw(max_samples: int) -> np.ndarray:
             size = max(max_samples, _MIN_DRAWN_SAMPLES)
             sound = self._sources[corruption].draw(generator, size, window)
-            return effects.at_level(sound - sound.mean(), 1.0)[:max_samples]
+            return effects.scale_to_rms(sound - sound.mean(), 1.0)[:max_samples]
 
         track, position = np.zeros(num_samples, np.float32), 0
         if corruption == "noise":

@@ -1,4 +1,4 @@
-"""Simulated rooms: shoeboxes, by Allen and Berkley's image method."""
+"""Room impulse responses (RIRs) of shoebox rooms, by Allen and Berkley's image method."""
 
 from functools import cache, reduce
 
@@ -18,7 +18,7 @@ _NEGLIGIBLE_ENERGY = 1e-6
 _HIGH_PASS = signal.butter(2, 50, "highpass", fs=SAMPLE_RATE, output="sos")
 
 
-def simulated_room(generator: np.random.Generator, max_samples: int) -> np.ndarray:
+def simulated_rir(generator: np.random.Generator, max_samples: int) -> np.ndarray:
     """The response of one of a fixed set of rooms, each simulated when it is first drawn."""
     return _room(int(generator.integers(NUM_ROOMS)))[:max_samples]
 
@@ -31,10 +31,10 @@ def _room(number: int) -> np.ndarray:
     while True:
         source, microphone = generator.uniform(0.1, 0.9, (2, 3)) * size
         if 0.5 <= np.linalg.norm(source - microphone) <= _MAX_DISTANCE_METRES:
-            return shoebox_response(size, source, microphone, generator.uniform(*_ABSORPTION))
+            return shoebox_rir(size, source, microphone, generator.uniform(*_ABSORPTION))
 
 
-def shoebox_response(
+def shoebox_rir(
     size: np.ndarray, source: np.ndarray, microphone: np.ndarray, absorption: float
 ) -> np.ndarray:
     """Lengths are in metres; `absorption` is the share of energy that each reflection loses."""
@@ -43,11 +43,11 @@ def shoebox_response(
     images = np.arange(-max_order, max_order + 1)[:, None]
     offsets = images * size + np.where(images % 2, size - source, source) - microphone
     orders = reduce(np.add.outer, [np.abs(images[:, 0]).astype(np.int16)] * 3)
-    is_heard = orders <= max_order
-    metres = np.sqrt(reduce(np.add.outer, (offsets.T**2).astype(np.float32))[is_heard])
+    is_audible = orders <= max_order
+    metres = np.sqrt(reduce(np.add.outer, (offsets.T**2).astype(np.float32))[is_audible])
     gains = np.sqrt(1 - absorption) ** np.arange(max_order + 1)
     delays = np.round(metres * (SAMPLE_RATE / _SOUND_METRES_PER_SECOND)).astype(np.int64)
-    pulses = np.bincount(delays, gains[orders[is_heard]] / metres)
+    pulses = np.bincount(delays, gains[orders[is_audible]] / metres)
     response = np.asarray(signal.sosfilt(_HIGH_PASS, pulses))
     energy = np.cumsum(response**2)
     length = np.searchsorted(energy, (1 - _NEGLIGIBLE_ENERGY) * energy[-1]) + 1

@@ -1,4 +1,4 @@
-"""Where room responses, noise, music and babble come from: folders, train, or a generator."""
+"""The sources of room impulse responses (RIRs), noise, music and babble."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,10 +15,10 @@ from ..audio.index import AUDIO_KEY, index_audio
 from ..corpora.common import files_under
 from ..manifest.tables import refuse
 from . import AugmentationSpec, Span
-from .rooms import simulated_room
+from .rooms import simulated_rir
 from .synthesis import generated_music, generated_noise
 
-MAX_RESPONSE_SECONDS = 30
+MAX_RIR_SECONDS = 30
 _MUSAN_FOLDERS = {"noise": "noise", "music": "music", "babble": "speech"}
 _KALDI_ROOMS = {"smallroom", "mediumroom"}
 # Decoding several compressed clips for every window would cost more than all the rest, so babble
@@ -28,7 +28,7 @@ _MAX_DRAWS = 1000
 _SILENT_RANGE = 1e-5  # a third of a 16-bit step
 
 
-class Generated:
+class SyntheticSource:
     def __init__(self, origin: str, make: Callable[[np.random.Generator, int], np.ndarray]) -> None:
         self.facts: dict[str, Any] = {"origin": origin}
         self._make = make
@@ -37,8 +37,8 @@ class Generated:
         return self._make(generator, max_samples)
 
 
-class Recordings:
-    """Known and ordered by their audio, so that names and places change nothing."""
+class RecordedSource:
+    """Recordings to draw from, ordered by fingerprint so that their paths change nothing."""
 
     def __init__(
         self, origin: str, place: str, clips: pl.DataFrame, in_memory: bool = False
@@ -79,37 +79,35 @@ class Recordings:
         return self._decoded[row][first:last]
 
 
-Source = Generated | Recordings
+Source = SyntheticSource | RecordedSource
 
 
 def open_sources(spec: AugmentationSpec, train: pl.DataFrame, cache_dir: Path) -> dict[str, Source]:
-    """By the corruption that each serves. `train` is in an order set by its audio."""
+    """A source for each corruption. `train` must be sorted by its audio."""
     sources: dict[str, Source] = {
-        "reverb": Generated("simulated", simulated_room),
-        "noise": Generated("generated", generated_noise),
-        "music": Generated("generated", generated_music),
-        "babble": _talkers(train),
+        "reverb": SyntheticSource("simulated", simulated_rir),
+        "noise": SyntheticSource("generated", generated_noise),
+        "music": SyntheticSource("generated", generated_music),
+        "babble": _babble_from_train(train),
     }
     given = _musan(spec.musan, cache_dir) if spec.musan else {}
-    given |= {"reverb": _responses(spec.rooms, cache_dir)} if spec.rooms else {}
+    given |= {"reverb": _recorded_rirs(spec.rooms, cache_dir)} if spec.rooms else {}
     for recordings in given.values():
         # A folder of silence is refused now rather than in the middle of a run.
-        recordings.draw(
-            np.random.default_rng(0), MAX_RESPONSE_SECONDS * SAMPLE_RATE, Span("", 0, 0)
-        )
+        recordings.draw(np.random.default_rng(0), MAX_RIR_SECONDS * SAMPLE_RATE, Span("", 0, 0))
     return sources | given
 
 
-def _talkers(train: pl.DataFrame) -> Recordings:
-    """Chosen without a look at the labels, so that the babble's languages give none away."""
+def _babble_from_train(train: pl.DataFrame) -> RecordedSource:
+    """Talkers are chosen regardless of language, so that the babble reveals no label."""
     rows = np.random.default_rng(0).choice(len(train), min(len(train), _NUM_TALKERS), replace=False)
     start, end = pl.col("start_sample"), pl.col("end_sample")
     excess = (end - start - _TALKER_SAMPLES).clip(lower_bound=0)
     middles = train[rows].with_columns(start + excess // 2, end - (excess - excess // 2))
-    return Recordings("train", "the other training clips", middles, in_memory=True)
+    return RecordedSource("train", "the other training clips", middles, in_memory=True)
 
 
-def _musan(folder: str, cache_dir: Path) -> dict[str, Recordings]:
+def _musan(folder: str, cache_dir: Path) -> dict[str, RecordedSource]:
     key, found = "augmentation.musan", {}
     subfolder_of = {
         path: next((name for name in names[:-1] if name in _MUSAN_FOLDERS.values()), None)
@@ -118,7 +116,7 @@ def _musan(folder: str, cache_dir: Path) -> dict[str, Recordings]:
     for corruption, subfolder in _MUSAN_FOLDERS.items():
         if paths := [path for path, own in subfolder_of.items() if own == subfolder]:
             clips = _indexed(key, paths, cache_dir)
-            found[corruption] = Recordings("musan", f"the {subfolder} of {key}={folder}", clips)
+            found[corruption] = RecordedSource("musan", f"the {subfolder} of {key}={folder}", clips)
     if not found:
         raise UserError(
             f"{key}={folder} has no audio under noise/, music/ or speech/. "
@@ -127,7 +125,7 @@ def _musan(folder: str, cache_dir: Path) -> dict[str, Recordings]:
     return found
 
 
-def _responses(folder: str, cache_dir: Path) -> Recordings:
+def _recorded_rirs(folder: str, cache_dir: Path) -> RecordedSource:
     key = "augmentation.rooms"
     # RIRS_NOISES keeps recordings of noise among its responses, and tells them apart by name.
     files = {path: names for path, names in _files(key, folder).items() if "noise" not in names[-1]}
@@ -139,12 +137,12 @@ def _responses(folder: str, cache_dir: Path) -> Recordings:
         )
     clips = _indexed(key, kaldi or list(files), cache_dir)
     refuse(
-        clips.filter(pl.col("seconds") > MAX_RESPONSE_SECONDS),
-        f"These files last over {MAX_RESPONSE_SECONDS} s, too long for room responses",
+        clips.filter(pl.col("seconds") > MAX_RIR_SECONDS),
+        f"These files last over {MAX_RIR_SECONDS} s, too long for room responses",
         "Move them out of the folder.",
         show="path",
     )
-    return Recordings("rooms", f"{key}={folder}", clips)
+    return RecordedSource("rooms", f"{key}={folder}", clips)
 
 
 def _files(key: str, folder: str) -> dict[str, list[str]]:

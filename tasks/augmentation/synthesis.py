@@ -1,4 +1,4 @@
-"""Generated noise and music, which stand in for MUSAN's. Their levels are arbitrary."""
+"""Synthetic noise and music, which stand in for MUSAN's. Their levels are arbitrary."""
 
 import numpy as np
 from scipy import fft
@@ -36,7 +36,7 @@ def generated_noise(generator: np.random.Generator, max_samples: int) -> np.ndar
 def generated_music(generator: np.random.Generator, max_samples: int) -> np.ndarray:
     """Four voices and a drum play one chord of a major key in each bar."""
     half_beat_samples = int(generator.uniform(*_BEAT_SECONDS) * SAMPLE_RATE / 2)
-    bar_samples, key_hertz = 8 * half_beat_samples, 55 * 2 ** generator.uniform(0, 1)
+    bar_samples, tonic_hz = 8 * half_beat_samples, 55 * 2 ** generator.uniform(0, 1)
     chords = generator.integers(7, size=-(-max_samples // bar_samples))
     hits = generator.standard_normal((8 * len(chords), half_beat_samples), np.float32)
     hits *= generator.uniform(0, 1) * _envelope(half_beat_samples, decay_seconds=0.03)
@@ -44,17 +44,17 @@ def generated_music(generator: np.random.Generator, max_samples: int) -> np.ndar
     for octave, notes_per_bar in _VOICES:
         roots = np.repeat(chords, notes_per_bar)
         degrees = (roots + 2 * generator.integers(3, size=len(roots))) % 7
-        hertz = key_hertz * 2 ** (octave + _MAJOR_SCALE[degrees] / 12)
-        music += _notes(generator, hertz, bar_samples // notes_per_bar).ravel()
+        pitches_hz = tonic_hz * 2 ** (octave + _MAJOR_SCALE[degrees] / 12)
+        music += _notes(generator, pitches_hz, bar_samples // notes_per_bar).ravel()
     return music[:max_samples]
 
 
-def _notes(generator: np.random.Generator, hertz: np.ndarray, note_samples: int) -> np.ndarray:
+def _notes(generator: np.random.Generator, pitches_hz: np.ndarray, note_samples: int) -> np.ndarray:
     """One row for each note, all on one random instrument."""
-    harmonics = np.arange(1, 1 + min(_MAX_HARMONICS, int(SAMPLE_RATE / 2 / hertz.max())))
+    harmonics = np.arange(1, 1 + min(_MAX_HARMONICS, int(SAMPLE_RATE / 2 / pitches_hz.max())))
     strengths = generator.uniform(0.2, 1, len(harmonics)) / harmonics ** generator.uniform(0.5, 2)
     cycle = np.asarray(fft.irfft(np.append(0, -1j * strengths), _CYCLE_SAMPLES, norm="forward"))
-    steps = (hertz * _CYCLE_SAMPLES / SAMPLE_RATE).astype(np.float32)
+    steps = (pitches_hz * _CYCLE_SAMPLES / SAMPLE_RATE).astype(np.float32)
     phases = np.outer(steps, np.arange(note_samples, dtype=np.float32)).astype(np.int32)
     notes = cycle.astype(np.float32).take(phases & (_CYCLE_SAMPLES - 1))
     return notes * _envelope(note_samples, decay_seconds=generator.uniform(0.15, 2))

@@ -1,5 +1,6 @@
 """What the readers share: listing folders, reading line lists, naming splits."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,21 +18,21 @@ from ..manifest.reader import Corpus, to_clips
 Row = dict[str, Any]
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_ROLE_WORDS = {
-    "train": {"train", "training"},
-    "dev": {"dev", "devel", "development", "val", "valid", "validation"},
-    "test": {"test", "testing", "eval", "evaluation"},
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 
 
-def assemble(
+def make_corpus(
     name: str,
     rows: list[Row] | pl.DataFrame,
     source: Path | str,
     official: bool = False,
     excluded: Mapping[str, int] | None = None,
 ) -> Corpus:
-    """Check a reader's rows, whose paths are absolute, like those of any manifest."""
+    """Build a corpus from a reader's rows, which have absolute paths, checked as a manifest is."""
     excluded = {reason: count for reason, count in (excluded or {}).items() if count}
     if not len(rows):
         counts = "".join(f"; {reason}: {count:,}" for reason, count in excluded.items())
@@ -57,7 +58,7 @@ def subfolders(folder: Path, depth: int = 1) -> list[Path]:
     return [found for child in children for found in subfolders(Path(child), depth - 1)]
 
 
-def folders_holding(root: Path, names: Iterable[str], max_depth: int) -> list[Path]:
+def folders_containing(root: Path, names: Iterable[str], max_depth: int) -> list[Path]:
     """The shallowest folders, from `root` down, that have a file with one of these names."""
     for depth in range(max_depth + 1):
         candidates = subfolders(root, depth)
@@ -83,7 +84,7 @@ def files_under(
 
 
 def numbered_lines(path: Path, root: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is neither blank nor a comment, after its place for messages."""
+    """`("FILE line N", text)` for each line that is neither blank nor a comment."""
     name = path.relative_to(root)
     for number, line in enumerate(read_text(path).split("\n"), 1):
         line = line.lstrip("\ufeff")  # lists joined end to end keep their byte-order marks
@@ -91,13 +92,18 @@ def numbered_lines(path: Path, root: Path) -> Iterator[tuple[str, str]]:
             yield f"{name} line {number}", line
 
 
+def read_state(path: Path) -> dict[str, Any]:
+    """A JSON file that an earlier call wrote, or nothing if this is the first."""
+    return json.loads(read_text(path)) if path.exists() else {}
+
+
 def file_stamp(path: Path) -> list[Any]:
-    """Changes when the file does; for the keys of what is derived from it."""
+    """A cache key for what is derived from a file: its path, size and times."""
     return [str(path), *(stamp(path) or ())]
 
 
 def length_seconds(path: str) -> float:
-    """From the header where libsndfile can read one."""
+    """A file's duration: from its header if libsndfile reads that, else by decoding it."""
     try:
         with soundfile.SoundFile(path) as file:
             return file.frames / file.samplerate
@@ -105,10 +111,10 @@ def length_seconds(path: str) -> float:
         return audio.inspect(path).num_samples / audio.SAMPLE_RATE
 
 
-def role(name: str) -> str | None:
+def split_in_name(name: str) -> str | None:
     """`train`, `dev` or `test`, if a word of a file's or folder's name says so."""
     words = re.findall(r"[a-z]+", name.lower())
-    return next((role for word in words for role in _ROLE_WORDS if word in _ROLE_WORDS[role]), None)
+    return next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), None)
 
 
 def split_names(names: Iterable[str], source: Path | str) -> dict[str, str | None]:
@@ -117,13 +123,13 @@ def split_names(names: Iterable[str], source: Path | str) -> dict[str, str | Non
     None means that splits are still to be made. Further training sets beside `train`, which are
     mostly its subsets or perturbed copies, are absent from the result.
     """
-    roles = {name: role(name) for name in sorted(names)}
-    if not any(roles.values()) or list(roles.values()) == ["train"]:
-        return dict.fromkeys(roles)
-    splits: dict[str, str | None] = {name: re.sub(r"[^\w.-]+", "_", name) for name in roles}
+    standard = {name: split_in_name(name) for name in sorted(names)}
+    if not any(standard.values()) or list(standard.values()) == ["train"]:
+        return dict.fromkeys(standard)
+    splits: dict[str, str | None] = {name: re.sub(r"[^\w.-]+", "_", name) for name in standard}
     for wanted in ("train", "dev"):
-        parts = [name for name in roles if roles[name] == wanted]
-        chosen = [name for name in parts if name.lower() in _ROLE_WORDS[wanted]] or parts
+        parts = [name for name in standard if standard[name] == wanted]
+        chosen = [name for name in parts if name.lower() in _SPLIT_OF_WORD] or parts
         if wanted == "train":
             if len(chosen) > 1:
                 raise UserError(

@@ -7,7 +7,7 @@ import polars as pl
 from ... import UserError
 from ..manifest.reader import Corpus
 from ..manifest.tables import read_columns, refuse
-from .common import assemble, folders_holding, numbered_lines
+from .common import folders_containing, make_corpus, numbered_lines
 
 LAYOUT = "<locale>/{train,dev,test}.tsv or validated.tsv, and <locale>/clips/"
 _SPLIT_LISTS = ("train.tsv", "dev.tsv", "test.tsv")
@@ -38,11 +38,11 @@ def read(folder: Path, files: Path) -> Corpus:
         for locale, names in lists.items()
         for name in names or [_VALIDATED]
     ]
-    return assemble("commonvoice", pl.concat(tables, how="diagonal"), folder, official)
+    return make_corpus("commonvoice", pl.concat(tables, how="diagonal"), folder, official)
 
 
 def _locale_folders(root: Path) -> list[Path]:
-    folders = folders_holding(root, (*_SPLIT_LISTS, _VALIDATED), max_depth=2)
+    folders = folders_containing(root, (*_SPLIT_LISTS, _VALIDATED), max_depth=2)
     return [f for f in folders if (f / "clips").is_dir() or (f / _VALIDATED).is_file()]
 
 

@@ -11,7 +11,7 @@ from ... import UserError
 from ..._utils.files import atomic, digest
 from ..._utils.progress import say
 from ..manifest.reader import Corpus
-from .common import Row, assemble, file_stamp, folders_holding, numbered_lines
+from .common import Row, file_stamp, folders_containing, make_corpus, numbered_lines
 
 LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/"
 SPLITS = ("train", "dev", "test")
@@ -29,7 +29,7 @@ CONFIGS = tuple(_CONFIGS.split())
 
 
 def language_of(config: str) -> str:
-    """FLEURS has one variety of each language, so its classes are the languages."""
+    """`pt` for `pt_br`: FLEURS has one variety of each language."""
     return config.partition("_")[0]
 
 
@@ -49,7 +49,7 @@ def read(folder: Path, files: Path) -> Corpus:
             else:
                 num_without_audio += len(listed)
     excluded = {"utterances of splits whose audio is not on disk": num_without_audio}
-    return assemble("fleurs", rows, folder, official=True, excluded=excluded)
+    return make_corpus("fleurs", rows, folder, official=True, excluded=excluded)
 
 
 def read_list(path: Path, root: Path) -> dict[str, Row]:
@@ -75,7 +75,7 @@ def read_list(path: Path, root: Path) -> dict[str, Row]:
 
 
 def unpack(archive: IO[bytes], names: set[str], folder: Path) -> Iterator[Path]:
-    """Write out the members with these file names in archive order, reading only that far."""
+    """Extract the members with these names and yield their paths, reading only as far as asked."""
     with tarfile.open(fileobj=archive, mode="r|gz") as members:
         for member in members:
             path = folder / member.name.rpartition("/")[2]
@@ -87,7 +87,7 @@ def unpack(archive: IO[bytes], names: set[str], folder: Path) -> Iterator[Path]:
 
 
 def _config_folders(root: Path) -> list[Path]:
-    folders = folders_holding(root, [f"{split}.tsv" for split in SPLITS], max_depth=2)
+    folders = folders_containing(root, [f"{split}.tsv" for split in SPLITS], max_depth=2)
     return [folder for folder in folders if folder.name in CONFIGS]
 
 

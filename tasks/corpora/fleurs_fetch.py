@@ -1,6 +1,5 @@
 """A fixed subset of FLEURS: the first minutes of each of its archives on the Hub."""
 
-import json
 import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +11,12 @@ import huggingface_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from ... import UserError
-from ..._utils.files import atomic, digest, read_text, write_json
+from ..._utils.files import atomic, digest, write_json
 from ..._utils.progress import progress, say
 from ..manifest import labels
 from ..manifest.reader import Corpus
 from . import fleurs
-from .common import Row, assemble, length_seconds
+from .common import Row, length_seconds, make_corpus, read_state
 
 _REPOSITORY = "google/fleurs"
 REVISION = "70bb2e84b976b7e960aa89f1c648e09c59f894dd"
@@ -53,17 +52,17 @@ def fetch(configs: list[str], train_minutes: float, files: Path) -> Corpus:
     with progress("Fetching FLEURS", len(configs) * sum(minutes.values())) as advance:
         for config in configs:
             folder = files / "fleurs" / REVISION[:12] / config
-            for split, wanted in minutes.items():
-                listed = _listed(folder, split)
-                names = _first_clips(folder, split, set(listed), wanted * 60)
+            for split, split_minutes in minutes.items():
+                listed = _fetch_list(folder, split)
+                names = _fetch_clips(folder, split, set(listed), split_minutes * 60)
                 rows += [listed[name] | {"path": str(folder / split / name)} for name in names]
                 num_listed += len(listed)
-                advance(wanted)
+                advance(split_minutes)
     excluded = {"utterances beyond the fetched minutes": num_listed - len(rows)}
-    return assemble("fleurs", rows, _REPOSITORY, official=True, excluded=excluded)
+    return make_corpus("fleurs", rows, _REPOSITORY, official=True, excluded=excluded)
 
 
-def _listed(folder: Path, split: str) -> dict[str, Row]:
+def _fetch_list(folder: Path, split: str) -> dict[str, Row]:
     path = folder / f"{split}.tsv"
     if path.exists():
         return fleurs.read_list(path, folder.parent)
@@ -76,28 +75,28 @@ def _listed(folder: Path, split: str) -> dict[str, Row]:
         raise
 
 
-def _first_clips(folder: Path, split: str, listed: set[str], seconds: float) -> list[str]:
-    """The shortest start of the archive that lasts `seconds`, so smaller subsets nest in larger."""
-    record = folder / f"{split}.json"
-    lengths: dict[str, float] = json.loads(read_text(record)) if record.exists() else {}
-    is_enough = sum(lengths.values()) >= seconds or lengths.keys() == listed
-    if not (is_enough and all((folder / split / name).exists() for name in lengths)):
-        lengths = {}
+def _fetch_clips(folder: Path, split: str, listed: set[str], seconds: float) -> list[str]:
+    """Download an archive's first `seconds` of clips, so that smaller subsets nest in larger."""
+    lengths_path = folder / f"{split}.json"
+    clip_seconds: dict[str, float] = read_state(lengths_path)
+    is_enough = sum(clip_seconds.values()) >= seconds or clip_seconds.keys() == listed
+    if not (is_enough and all((folder / split / name).exists() for name in clip_seconds)):
+        clip_seconds = {}
         with _download(f"{folder.name}/audio/{split}.tar.gz") as chunks:
             # As a stream, `tarfile` only calls `read(RECORDSIZE)`.
             archive: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
             for path in fleurs.unpack(archive, listed, folder / split):
-                lengths[path.name] = length_seconds(str(path))
-                if sum(lengths.values()) >= seconds:
+                clip_seconds[path.name] = length_seconds(str(path))
+                if sum(clip_seconds.values()) >= seconds:
                     break
-        write_json(record, lengths)
-    names, total = [], 0.0
-    for name, length in lengths.items():
-        if total < seconds:
+        write_json(lengths_path, clip_seconds)
+    names, total_seconds = [], 0.0
+    for name, length in clip_seconds.items():
+        if total_seconds < seconds:
             names.append(name)
-            total += length
-    if total < seconds:
-        say(f"FLEURS {folder.name} has only {total / 60:.1f} minutes of {split} audio.")
+            total_seconds += length
+    if total_seconds < seconds:
+        say(f"FLEURS {folder.name} has only {total_seconds / 60:.1f} minutes of {split} audio.")
     return names
 
 

@@ -6,7 +6,7 @@ import polars as pl
 
 from ... import UserError
 from ..manifest.reader import Corpus
-from .common import assemble, files_under, role, split_names, subfolders
+from .common import files_under, make_corpus, split_in_name, split_names, subfolders
 
 LAYOUT = "audio under two or more of <language>/, <split>/<language>/ or <language>/<split>/"
 
@@ -47,7 +47,7 @@ def read(folder: Path, files: Path) -> Corpus:
     table = in_use.with_columns(
         pl.col("split").replace(splits), speaker=pl.when(is_speaker).then("speaker"), origin="id"
     )
-    return assemble(folder.name, table, folder, excluded=excluded)
+    return make_corpus(folder.name, table, folder, excluded=excluded)
 
 
 def _with_audio(folder: Path) -> list[Path]:
@@ -61,4 +61,4 @@ def _are_splits(folders: list[Path]) -> bool:
 def _is_split_name(name: str) -> bool:
     """`test` and `test_noisy`, but not a singer called `Val Smith`."""
     first_word = name.replace("-", "_").partition("_")[0]
-    return first_word.isalnum() and role(first_word) is not None
+    return first_word.isalnum() and split_in_name(first_word) is not None

@@ -8,7 +8,7 @@ from ... import UserError
 from ..manifest import labels
 from ..manifest.reader import Corpus
 from . import fleurs, hf_rows, ml_superb2
-from .common import assemble, split_names
+from .common import make_corpus, split_names
 from .hf_rows import AUDIO, CONFIG, ORIGIN, PART
 
 LAYOUT = "Parquet files with an audio column, or what `save_to_disk` writes"
@@ -16,7 +16,7 @@ _LANGUAGE_COLUMNS = ("language", "lang", "language_code", "locale", "language_id
 _TEXT_COLUMNS = ("text", "raw_transcription", "sentence", "transcription", "transcript")
 # A dataset's audio is already cut, so its times refer to some other recording. These columns, and
 # others that would mean something else in a manifest, are kept with a trailing underscore.
-_CLASHING = {"path", "origin", "lyrics", "words", "vocals", "track", "offset", "stop"} | {
+_RESERVED_COLUMNS = {"path", "origin", "lyrics", "words", "vocals", "track", "offset", "stop"} | {
     f"{edge}{unit}" for edge in ("start", "end") for unit in ("", "_time", "_seconds")
 }
 
@@ -25,10 +25,10 @@ fits = hf_rows.is_local_dataset
 
 def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
     rows = hf_rows.read_rows(source, configs, files)
-    if ml_superb2.has_its_rows(rows):
+    if ml_superb2.is_ml_superb2(rows):
         return ml_superb2.from_rows(rows, source)
     name = _name(source)
-    rows = rows.rename({c: f"{c}_" for c in rows.columns if c.lower() in _CLASHING})
+    rows = rows.rename({c: f"{c}_" for c in rows.columns if c.lower() in _RESERVED_COLUMNS})
     rows = _with_ids(_with_language(rows, name, source))
     if text := _first_column(rows, _TEXT_COLUMNS):
         rows = rows.rename({text: "text"})
@@ -49,7 +49,7 @@ def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
     }
     table = labelled.rename({AUDIO: "path", ORIGIN: "origin"}).drop(CONFIG, PART)
     official = has_splits and (isinstance(source, str) or name in ("fleurs", "commonvoice"))
-    return assemble(name, table, source, official, excluded)
+    return make_corpus(name, table, source, official, excluded)
 
 
 def _name(source: Path | str) -> str:
@@ -63,7 +63,7 @@ def _first_column(rows: pl.DataFrame, names: tuple[str, ...]) -> str | None:
 
 
 def _with_language(rows: pl.DataFrame, name: str, source: Path | str) -> pl.DataFrame:
-    """From a language column, else the config's name, else a `label` column."""
+    """Add `language` from a language column, else the config's name, else a `label` column."""
     configs = rows[CONFIG].unique().to_list()
     if name == "fleurs" and all(config in fleurs.CONFIGS for config in configs):
         codes = {config: fleurs.language_of(config) for config in configs}
@@ -81,7 +81,7 @@ def _with_language(rows: pl.DataFrame, name: str, source: Path | str) -> pl.Data
 
 
 def _with_ids(rows: pl.DataFrame) -> pl.DataFrame:
-    """Row numbers stand in where the dataset's ids are missing or, as in FLEURS, repeat."""
+    """Use row numbers as ids where the dataset's own are missing or, as in FLEURS, repeat."""
     has_ids = "id" in rows.columns and not rows["id"].has_nulls()
     if has_ids and rows["id"].is_unique().all():
         return rows

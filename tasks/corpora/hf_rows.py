@@ -21,7 +21,7 @@ from ... import UserError
 from ..._utils.files import atomic, digest
 from ..._utils.progress import progress
 from .. import audio
-from .common import file_stamp, files_under, role, subfolders
+from .common import file_stamp, files_under, split_in_name, subfolders
 from .output import write_once
 
 # Columns added to the dataset's own: the audio's path, its config and split, and the row's place.
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
 
 def is_local_dataset(path: Path) -> bool:
-    """Saved by `datasets`, or Parquet with audio in it; other Parquet files are manifests."""
+    """Whether `path` is a saved dataset or Parquet with audio. Other Parquet is a manifest."""
     if path.is_file():
         return path.suffix == ".parquet" and _holds_audio(path)
     folders = (folder for depth in range(3) for folder in subfolders(path, depth))
@@ -54,13 +54,13 @@ def read_rows(source: Path | str, configs: list[str], files: Path) -> pl.DataFra
             f"'{source}' is neither a local path nor a dataset's name. "
             "Write hf:org/name or hf:org/name:config,config."
         )
-    tables = [_stored_rows(source, config, files) for config in configs or [None]]
+    tables = [_cached_rows(source, config, files) for config in configs or [None]]
     number = pl.int_range(1, pl.len() + 1).over(ORIGIN)
     origin = pl.format("{} row {}", ORIGIN, number).alias(ORIGIN)
     return pl.concat(tables, how="diagonal").with_columns(origin)
 
 
-def _stored_rows(source: Path | str, config: str | None, files: Path) -> pl.DataFrame:
+def _cached_rows(source: Path | str, config: str | None, files: Path) -> pl.DataFrame:
     version = source if isinstance(source, str) else [file_stamp(f) for f in _data_files(source)]
     index = files / "datasets" / f"{digest([version, config, str(files)])}.parquet"
     index.parent.mkdir(parents=True, exist_ok=True)
@@ -143,17 +143,19 @@ def _parquet_parts(source: Path, config: str | None) -> Iterator[_Part]:
         path: [*path.relative_to(source).parts[:-1], _SHARD.sub("", path.stem)]
         for path in _data_files(source)
     }
-    has_splits = any(role(name) for names in places.values() for name in names)
+    has_splits = any(split_in_name(name) for names in places.values() for name in names)
     found = set()
     for path, names in places.items():
         inner_first = [name for name in reversed(names) if name]
-        split = next(filter(role, inner_first), [*inner_first, "other"][0]) if has_splits else "all"
-        own = next((name for name in reversed(names[:-1]) if name not in (split, "data")), None)
-        found.add(own)
-        if config in (None, own):
+        default = [*inner_first, "other"][0] if has_splits else "all"
+        split = next(filter(split_in_name, inner_first), default)
+        folders = (name for name in reversed(names[:-1]) if name not in (split, "data"))
+        file_config = next(folders, None)
+        found.add(file_config)
+        if config in (None, file_config):
             with pq.ParquetFile(path) as file:
                 batches = file.iter_batches(_BATCH_ROWS)
-                yield _Part(own, split, file.schema_arrow, file.metadata.num_rows, batches)
+                yield _Part(file_config, split, file.schema_arrow, file.metadata.num_rows, batches)
     if not found:
         raise UserError(f"{source} holds no Parquet files and no saved dataset. Check the path.")
     if config and config not in found:
@@ -175,7 +177,7 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
         raise UserError(
             f"Cannot read the columns of {source} ({error}). Run: pip install --upgrade datasets"
         ) from error
-    plain = [
+    scalar_columns = [
         field.name
         for field in part.schema
         if not pa.types.is_nested(field.type) and "binary" not in str(field.type)
@@ -183,11 +185,11 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
     folder = source if isinstance(source, Path) else Path()
     folder = folder.parent if folder.is_file() else folder
     place = "/".join(filter(None, [part.config, part.split]))
-    tables = [pl.DataFrame(schema=dict.fromkeys([AUDIO, *plain], pl.String))]
+    tables = [pl.DataFrame(schema=dict.fromkeys([AUDIO, *scalar_columns], pl.String))]
     with progress(f"Writing out the audio of {place}", part.num_rows) as advance:
         for batch in part.batches:
             paths = [_audio_path(c, folder, files) for c in batch[audio_columns[0]].to_pylist()]
-            cells = {name: _as_text(pl.Series(batch[name])) for name in plain}
+            cells = {name: _as_text(pl.Series(batch[name])) for name in scalar_columns}
             tables.append(pl.DataFrame({AUDIO: pl.Series(paths, dtype=pl.String), **cells}))
             advance(len(paths))
     class_names = [
@@ -218,7 +220,7 @@ def _audio_path(cell: dict[str, Any] | bytes | None, folder: Path, files: Path) 
 
 
 def _as_wav(samples: np.ndarray, rate: int) -> bytes:
-    """Whole numbers are 16-bit samples, and the longer axis is time."""
+    """Encode samples as WAV. Integers are taken as 16-bit, and the longer axis as time."""
     samples = samples / 2**15 if samples.dtype.kind == "i" else samples
     is_channels_first = len(samples) < samples.shape[-1]
     wav = io.BytesIO()

@@ -9,7 +9,7 @@ from ... import UserError
 from ..._utils.files import read_text
 from ..manifest.reader import Corpus
 from ..manifest.tables import read_columns
-from .common import assemble, files_under
+from .common import files_under, make_corpus
 from .output import write_once
 
 LAYOUT = "JamendoLyrics.csv, mp3/, lyrics/ and annotations/words/"
@@ -30,10 +30,10 @@ def read(folder: Path, files: Path) -> Corpus:
         *files_under(folder / "lyrics", _ANNOTATION_SUFFIXES),
         *files_under(folder / "annotations" / "words", _ANNOTATION_SUFFIXES),
     ]
-    on_disk = {_composed(Path(path).name): path for path in paths}
+    on_disk = {_nfc(Path(path).name): path for path in paths}
     rows = []
     for song in songs:
-        name = _composed(song["filepath"])
+        name = _nfc(song["filepath"])
         if name not in on_disk:
             continue
         stem = Path(name).stem
@@ -45,10 +45,10 @@ def read(folder: Path, files: Path) -> Corpus:
             | {"words": words and timings and _word_table(Path(words), Path(timings), files)}
         )
     excluded = {"songs whose audio is not on disk": len(songs) - len(rows)}
-    return assemble("jamendolyrics", rows, folder, excluded=excluded)
+    return make_corpus("jamendolyrics", rows, folder, excluded=excluded)
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     """macOS stores an accented letter in a file name as two characters."""
     return unicodedata.normalize("NFC", name)
 
@@ -62,7 +62,5 @@ def _word_table(words_path: Path, timings_path: Path, files: Path) -> str:
             f"{words_path} has {len(words)} words but {timings_path} has {len(timings)} timings. "
             "Restore both from the same release."
         )
-    table = pl.DataFrame(
-        {"word": words, "start": timings["word_start"], "end": timings["word_end"]}
-    )
+    table = timings.select(word=pl.Series(words), start="word_start", end="word_end")
     return str(write_once(files / "words", table.write_csv().encode(), ".csv"))

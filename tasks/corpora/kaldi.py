@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ... import UserError
 from ..manifest.reader import Corpus
 from . import pipes
-from .common import Row, assemble, folders_holding, numbered_lines, split_names
+from .common import Row, folders_containing, make_corpus, numbered_lines, split_names
 
 LAYOUT = "wav.scp and utt2lang, directly or in a folder for each split"
 _LANGUAGE_TAG = re.compile(r"\[([\w-]+)\]\s*(.*)")
@@ -40,11 +40,11 @@ def read(folder: Path, files: Path) -> Corpus:
             rows += [row | {"split": splits[part.name]} for row in _rows(part, folder, excluded)]
         else:
             excluded["further training folders"] += 1
-    return assemble(folder.name, rows, folder, excluded=excluded)
+    return make_corpus(folder.name, rows, folder, excluded=excluded)
 
 
 def _data_folders(root: Path) -> list[Path]:
-    return folders_holding(root, ["wav.scp"], max_depth=2)
+    return folders_containing(root, ["wav.scp"], max_depth=2)
 
 
 def _rows(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:

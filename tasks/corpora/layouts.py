@@ -58,8 +58,8 @@ def recognise(source: str) -> str:
     return fitting[0] if fitting else "folders"
 
 
-def named(corpus: str, source: str) -> str:
-    """The layout that a user calls `corpus`, once `source` is known to be in it."""
+def check_layout(corpus: str, source: str) -> str:
+    """The standard name of the layout `corpus`. Raises if `source` is not in that layout."""
     spellings = {name.replace("-", ""): name for name in CORPORA}
     name = spellings.get(corpus.lower().replace("-", "").replace("_", ""))
     if name is None:

@@ -12,7 +12,7 @@ from typing import Any
 from ... import UserError
 from ..manifest.reader import Corpus
 from . import pipes
-from .common import Row, assemble, split_names
+from .common import Row, make_corpus, split_names
 
 LAYOUT = "files named like cuts_train.jsonl.gz"
 _SUFFIX = r"\.jsonl(\.gz)?$"
@@ -38,7 +38,7 @@ def read(path: Path, files: Path) -> Corpus:
         else:
             excluded["further files of training cuts"] += 1
     name = path.name if path.is_dir() else path.parent.name
-    return assemble(name, rows, path, excluded=excluded)
+    return make_corpus(name, rows, path, excluded=excluded)
 
 
 def _cut_files(folder: Path) -> list[Path]:
@@ -67,7 +67,7 @@ def _file_rows(file: Path, excluded: Counter[str]) -> list[Row]:
     for origin, line in _lines(file):
         try:
             cut = json.loads(line)
-            if reason := _left_out(cut):
+            if reason := _exclusion_reason(cut):
                 excluded[reason] += 1
             else:
                 rows += _cut_rows(cut, origin)
@@ -80,7 +80,7 @@ def _file_rows(file: Path, excluded: Counter[str]) -> list[Row]:
     return [row | {"path": str(base / row["path"])} for row in rows]
 
 
-def _left_out(cut: dict[str, Any]) -> str | None:
+def _exclusion_reason(cut: dict[str, Any]) -> str | None:
     if cut.get("type") in ("MixedCut", "PaddingCut"):
         return "mixed or padding cuts"
     if any(step["name"] != "Resample" for step in cut["recording"].get("transforms") or ()):

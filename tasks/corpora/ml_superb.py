@@ -6,7 +6,7 @@ from pathlib import Path
 from ... import UserError
 from ..._utils.progress import progress
 from ..manifest.reader import Corpus
-from .common import Row, assemble, folders_holding, length_seconds, numbered_lines
+from .common import Row, folders_containing, length_seconds, make_corpus, numbered_lines
 
 LAYOUT = "<source>/<language>/transcript_10min_train.txt, three more such lists, and wav/"
 _LISTS = {
@@ -59,20 +59,20 @@ def read(folder: Path, files: Path) -> Corpus:
     excluded: Counter[str] = Counter()
     with progress("Reading ML-SUPERB", len(languages)) as advance:
         for language in languages:
-            for row in _listed(language, folder, excluded):
-                if reason := _left_out(row):
+            for row in _read_lists(language, folder, excluded):
+                if reason := _exclusion_reason(row):
                     excluded[reason] += 1
                 else:
                     rows.append(row)
             advance(1)
-    return assemble("ml-superb", rows, folder, official=True, excluded=excluded)
+    return make_corpus("ml-superb", rows, folder, official=True, excluded=excluded)
 
 
 def _language_folders(root: Path) -> list[Path]:
-    return folders_holding(root, _LISTS, max_depth=3)
+    return folders_containing(root, _LISTS, max_depth=3)
 
 
-def _listed(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:
+def _read_lists(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:
     """One row for each utterance and split; a training row names the tracks that list it."""
     rows: dict[tuple[str, str], Row] = {}
     for name, (split, track) in _LISTS.items():
@@ -99,7 +99,7 @@ def _listed(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:
     return list(rows.values())
 
 
-def _left_out(row: Row) -> str | None:
+def _exclusion_reason(row: Row) -> str | None:
     shots = FEW_SHOT_IDS.get(row["language"])
     if row["split"] == "train" and shots and row["id"] not in shots:
         return "training utterances of few-shot languages beyond their five"

@@ -7,12 +7,12 @@ import polars as pl
 from ... import UserError
 from ..manifest.reader import Corpus
 from . import hf_rows
-from .common import assemble
+from .common import make_corpus
 
 LAYOUT = "the splits train, dev and dev_dialect of espnet/ml_superb_hf"
 # `datasets` calls a split `validation` when it has only the file name `dev` to go by.
 _SPLITS = {"dev": "test", "validation": "test", "dev_dialect": "test_dialect"}
-_CORRECTED = {"org_jpn": "jpn", "lga": "lug", "ory": "ori", "arb": "ara"}
+_CORRECTIONS = {"org_jpn": "jpn", "lga": "lug", "ory": "ori", "arb": "ara"}
 _NORWEGIAN = ["nno", "nob", "nor"]
 _COLUMNS = ("id", "language", "text")
 
@@ -23,7 +23,7 @@ def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
     return from_rows(hf_rows.read_rows(source, configs, files), source)
 
 
-def has_its_rows(rows: pl.DataFrame) -> bool:
+def is_ml_superb2(rows: pl.DataFrame) -> bool:
     return set(_COLUMNS) <= set(rows.columns) and "dev_dialect" in rows[hf_rows.PART]
 
 
@@ -40,7 +40,7 @@ def from_rows(rows: pl.DataFrame, source: Path | str) -> Corpus:
     clips = rows.select(
         "id",
         path=hf_rows.AUDIO,
-        language=from_id.fill_null(pl.col("language").str.strip_chars().replace(_CORRECTED)),
+        language=from_id.fill_null(pl.col("language").str.strip_chars().replace(_CORRECTIONS)),
         split=part.replace(_SPLITS),
         source=clip.str.extract(r"^(.+?)_(?:org_)?[a-z]{3}_\d+$"),
         text=pl.col("text").str.replace(r"^\s*\[[^\]]*\]", ""),
@@ -49,4 +49,4 @@ def from_rows(rows: pl.DataFrame, source: Path | str) -> Corpus:
     dropped = pl.col("language").is_in(_NORWEGIAN) & (pl.col("split") != "test_dialect")
     kept = clips.remove(dropped)
     excluded = {"Norwegian utterances, which the protocol drops": len(clips) - len(kept)}
-    return assemble("ml-superb2", kept, source, official=True, excluded=excluded)
+    return make_corpus("ml-superb2", kept, source, official=True, excluded=excluded)

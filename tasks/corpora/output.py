@@ -1,27 +1,27 @@
-"""Where prepared corpora go, and the care that nothing of the user's is overwritten."""
+"""Writes prepared corpora without overwriting any file of the user's."""
 
-import json
 from pathlib import Path
 
 import xxhash
 
 from ... import UserError
-from ..._utils.files import atomic, home, read_text, write_json
+from ..._utils.files import atomic, home, write_json
 from ..manifest.reader import Corpus, write_manifest
+from .common import read_state
 from .layouts import MANIFEST_NAMES
 
 FILES_FOLDER = "files"
 _MANIFEST = "manifest.csv"
 _WRITTEN = (_MANIFEST, "manifest.corpus.json")
-_RECEIPT = ".lidbench-prepared.json"
+_CHECKSUMS_FILE = ".lidbench-prepared.json"
 
 
-def shared_files() -> Path:
+def default_files_folder() -> Path:
     """The folder for audio and annotations written out of corpora that are opened directly."""
     return home().absolute() / "corpora" / FILES_FOLDER
 
 
-def claim(out: Path, source: Path | None = None) -> Path:
+def make_folder(out: Path, source: Path | None = None) -> Path:
     """Make the folder `out`, or refuse if writing there would change `source` or a user's file."""
     out = out.expanduser().absolute()
     if source and (
@@ -37,14 +37,14 @@ def claim(out: Path, source: Path | None = None) -> Path:
         raise UserError(
             f"Cannot make the folder {out}: {error.strerror}. Choose another."
         ) from error
-    _refuse_foreign_files(out)
+    _check_no_user_files(out)
     return out
 
 
-def publish(corpus: Corpus, out: Path) -> Path:
-    _refuse_foreign_files(out)  # again, since a download can take days
+def write_corpus(corpus: Corpus, out: Path) -> Path:
+    _check_no_user_files(out)  # again, since a download can take days
     write_manifest(corpus, out / _MANIFEST)
-    write_json(out / _RECEIPT, {name: _fingerprint(out / name) for name in _WRITTEN})
+    write_json(out / _CHECKSUMS_FILE, {name: _fingerprint(out / name) for name in _WRITTEN})
     return out / _MANIFEST
 
 
@@ -58,12 +58,12 @@ def write_once(folder: Path, content: bytes, suffix: str) -> Path:
     return path
 
 
-def _refuse_foreign_files(out: Path) -> None:
-    receipt = json.loads(read_text(out / _RECEIPT)) if (out / _RECEIPT).exists() else {}
+def _check_no_user_files(out: Path) -> None:
+    checksums = read_state(out / _CHECKSUMS_FILE)
     for name in (*MANIFEST_NAMES, *_WRITTEN):
         path = out / name
-        if path.exists() and (path.is_dir() or _fingerprint(path) != receipt.get(name)):
-            fault = "has been edited" if name in receipt else "was not written by lidbench"
+        if path.exists() and (path.is_dir() or _fingerprint(path) != checksums.get(name)):
+            fault = "has been edited" if name in checksums else "was not written by lidbench"
             raise UserError(f"{path} {fault}, so it is kept. Move it, or choose another folder.")
 
 

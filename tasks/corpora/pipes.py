@@ -11,7 +11,7 @@ import soundfile
 
 
 class _Program(NamedTuple):
-    """The arguments that change only the encoding, sample rate or number of channels."""
+    """Patterns for the arguments that change only the encoding, sample rate or channel count."""
 
     flags: str
     options: str
@@ -93,7 +93,7 @@ def has_several_channels(path: str) -> bool:
 
 
 def recipe_folder(list_folder: Path, paths: Iterable[str]) -> Path:
-    """Relative paths start where the recipe was run: at the list's folder or one above it."""
+    """The folder that relative paths start at: the list's own, or one of the three above it."""
     relative = [path for path in paths if not path.startswith(("/", "~"))][:20]
     candidates = (list_folder, *list_folder.parents[:3])
     holding = (f for f in candidates if any(os.path.lexists(f / path) for path in relative))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ... import UserError
 from ..manifest.reader import Corpus
-from .common import Row, assemble, files_under, length_seconds, numbered_lines
+from .common import Row, files_under, length_seconds, make_corpus, numbered_lines
 from .slingua_vocals import vocal_spans
 
 LAYOUT = "train_videoid.txt, eval_videoid.txt and labels.txt"
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
         return self.name[:11]  # ids may hold `_` anywhere
 
     @property
-    def whole_name(self) -> str:
+    def video_file_stem(self) -> str:
         return f"{self.video}_16k"
 
 
@@ -52,9 +52,9 @@ def read(folder: Path, files: Path, vocal_threshold: float) -> Corpus:
             "Get it with `lidbench data prepare slingua SOURCE --out DIR --download`."
         )
     rows = [
-        _row(song, "train", on_disk[song.whole_name])
+        _row(song, "train", on_disk[song.video_file_stem])
         for song in lists.train
-        if song.whole_name in on_disk
+        if song.video_file_stem in on_disk
     ]
     excluded = Counter({"training videos not on disk": len(lists.train) - len(rows)})
     labelled = {segment.video for segment in lists.segments}
@@ -62,7 +62,7 @@ def read(folder: Path, files: Path, vocal_threshold: float) -> Corpus:
         {video.name for video in lists.evaluation} - labelled
     )
     rows += _segment_rows(lists.segments, on_disk, excluded)
-    corpus = assemble("slingua", rows, folder, official=True, excluded=excluded)
+    corpus = make_corpus("slingua", rows, folder, official=True, excluded=excluded)
 
     vocals = vocal_spans(folder, {song.name for song in lists.train}, vocal_threshold)
     clips = corpus.clips.join(vocals, on="id", how="left", maintain_order="left")
@@ -82,7 +82,7 @@ def download_folder(files: Path) -> Path:
 
 
 def audio_on_disk(folder: Path, files: Path) -> dict[str, str]:
-    """Paths by name without suffix. A segment's folder says nothing sure about its language."""
+    """Each audio file's path by its stem. Folders are ignored, as they may name wrong labels."""
     roots = (download_folder(files), folder, folder / "data")
     paths = (p for root in roots for s in ("train", "eval") for p in sorted(files_under(root / s)))
     return {path[path.rfind("/") + 1 : path.rfind(".")]: path for path in paths}
@@ -109,15 +109,15 @@ def _segment_rows(
     segments: list[Entry], on_disk: dict[str, str], excluded: Counter[str]
 ) -> list[Row]:
     """Spans of the whole video while it is there, else the files that eval_split.py cut."""
-    wholes = {segment.whole_name for segment in segments} & on_disk.keys()
-    seconds = {name: length_seconds(on_disk[name]) for name in wholes}
+    uncut_videos = {segment.video_file_stem for segment in segments} & on_disk.keys()
+    seconds = {name: length_seconds(on_disk[name]) for name in uncut_videos}
     rows, missing = [], []
     for segment in segments:
-        if segment.whole_name in wholes:
+        if segment.video_file_stem in uncut_videos:
             start = float(segment.name.rpartition("_")[2]) * _SEGMENT_SECONDS
-            end = min(start + _SEGMENT_SECONDS, seconds[segment.whole_name])
+            end = min(start + _SEGMENT_SECONDS, seconds[segment.video_file_stem])
             if end - start > _SHORTEST_TAIL_SECONDS:
-                rows.append(_row(segment, "test", on_disk[segment.whole_name], start, end))
+                rows.append(_row(segment, "test", on_disk[segment.video_file_stem], start, end))
             else:
                 excluded["evaluation segments past the end of their video"] += 1
         elif segment.name in on_disk:

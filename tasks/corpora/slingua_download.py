@@ -1,6 +1,5 @@
 """Download the Slingua videos that are not on disk yet, as 16 kHz audio."""
 
-import json
 import logging
 import shutil
 from importlib.util import find_spec
@@ -11,11 +10,12 @@ import numpy as np
 import soundfile
 
 from ... import UserError
-from ..._utils.files import atomic, read_text, write_json
+from ..._utils.files import atomic, write_json
 from ..._utils.progress import progress, say
 from ..._utils.threads import map_ahead
 from .. import audio
 from . import slingua
+from .common import read_state
 
 VIDEO_URL = "https://www.youtube.com/watch?v={}"
 _PEAK = 10 ** (-5 / 20)  # the publisher normalises to -5 dBFS
@@ -26,12 +26,12 @@ _MAX_FAILURES_IN_A_ROW = 50
 
 
 def download_missing(source: Path, files: Path) -> None:
-    """Finished videos are kept, so a second call continues, and retries those that failed."""
+    """Download videos into `files`. A second call continues, and retries those that failed."""
     if find_spec("yt_dlp") is None:
         raise UserError("Downloading Slingua needs yt-dlp. Run: pip install yt-dlp")
     targets = _missing_videos(source, files)
     log = slingua.download_folder(files) / "failures.json"
-    earlier = json.loads(read_text(log)) if log.exists() else {}
+    earlier = read_state(log)
     failures = {video: reason for video, reason in earlier.items() if video in targets}
     videos = sorted(targets, key=lambda video: video in earlier)
     in_a_row = 0
@@ -57,18 +57,18 @@ def download_missing(source: Path, files: Path) -> None:
 
 
 def _missing_videos(source: Path, files: Path) -> dict[str, Path]:
-    """Where each is to go. Evaluation videos with no labelled segment are not needed."""
+    """Each missing video's target path. Evaluation videos without labels are not needed."""
     lists, on_disk = slingua.read_lists(source), slingua.audio_on_disk(source, files)
     return {
-        entry.video: slingua.download_folder(files) / split / f"{entry.whole_name}.wav"
+        entry.video: slingua.download_folder(files) / split / f"{entry.video_file_stem}.wav"
         for split, entries in (("eval", lists.segments), ("train", lists.train))
         for entry in entries
-        if entry.whole_name not in on_disk and entry.name not in on_disk
+        if entry.video_file_stem not in on_disk and entry.name not in on_disk
     }
 
 
 def _download(video: str, target: Path) -> str | None:
-    """Write `target`, or return why not."""
+    """Download a video to `target`. Returns the error message if that fails."""
     from yt_dlp import YoutubeDL
     from yt_dlp.utils import DownloadError
 

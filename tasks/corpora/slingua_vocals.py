@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import mmap
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,7 @@ from ... import UserError
 from ..._utils.checksums import cached
 from ..._utils.files import digest
 from .common import file_stamp
-from .output import shared_files
+from .output import default_files_folder
 
 _SCHEMA = {"id": pl.String, "vocals": pl.List(pl.List(pl.Float64))}
 # Window edges are written as floats, so neighbours may miss each other by a rounding error.
@@ -36,7 +37,7 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     path = next((path for path in candidates if path.is_file()), None)
     if path is None:
         return pl.DataFrame(schema=_SCHEMA)
-    stored = shared_files() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
+    stored = default_files_folder() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
     every_song = pl.read_parquet(cached(stored, lambda: _spans_as_parquet(path, threshold)))
     songs = every_song.filter(pl.col("id").is_in(list(videos)))
     if songs.is_empty():
@@ -52,13 +53,15 @@ def _spans_as_parquet(path: Path, threshold: float) -> bytes:
     import pyarrow as pa  # polars converts nested Python lists one by one
     import pyarrow.parquet as pq
 
-    # The file can pass a gigabyte, so one song at a time becomes Python objects.
-    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    # The file can pass a gigabyte, so it is mapped and parsed one song at a time.
     decoder, key, spans = msgspec.json.Decoder(_Song), None, {}
     try:
+        with path.open("rb") as file:
+            text = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        text = text[3:] if text[:3] == codecs.BOM_UTF8 else text
         for key, song in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
             video = key if len(key) == 11 else key.removesuffix("_16k")
-            spans[video] = _merged(decoder.decode(song).aed, threshold)
+            spans[video] = _merge_windows(decoder.decode(song).aed, threshold)
     except (msgspec.DecodeError, ValueError) as error:
         place = f" at '{key}'" if key else ""
         raise UserError(
@@ -70,7 +73,7 @@ def _spans_as_parquet(path: Path, threshold: float) -> bytes:
     return parquet.getvalue()
 
 
-def _merged(windows: list[_Window], threshold: float) -> list[list[float]]:
+def _merge_windows(windows: list[_Window], threshold: float) -> list[list[float]]:
     spans: list[list[float]] = []
     for start, end in sorted(w.timestamp for w in windows if w.pred[0] >= threshold):
         if spans and start <= spans[-1][1] + _TOUCHING_SECONDS:

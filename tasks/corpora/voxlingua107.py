@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from ..manifest.reader import Corpus
-from .common import assemble, files_under, subfolders
+from .common import files_under, make_corpus, subfolders
 
 LAYOUT = "<language>/<video id>__U__S0---<start>-<end>.wav, and the same under dev/"
 _CLIP_NAME = r"^([A-Za-z0-9_-]{11})__\w+---[\d.]+-[\d.]+\.\w+$"
@@ -31,11 +31,11 @@ def read(folder: Path, files: Path) -> Corpus:
         speaker=name.str.extract(_CLIP_NAME),
         origin=pl.col("path").str.strip_prefix(f"{folder}/"),
     )
-    own = clips.filter(pl.col("speaker").is_not_null())
-    official = "test" in own["split"]
-    excluded = {"audio files not named like VoxLingua107's": len(clips) - len(own)}
-    table = own if official else own.drop("split")
-    return assemble("voxlingua107", table, folder, official, excluded)
+    named = clips.filter(pl.col("speaker").is_not_null())
+    official = "test" in named["split"]
+    excluded = {"audio files not named like VoxLingua107's": len(clips) - len(named)}
+    table = named if official else named.drop("split")
+    return make_corpus("voxlingua107", table, folder, official, excluded)
 
 
 def _language_folders(root: Path) -> list[tuple[Path, str]]:

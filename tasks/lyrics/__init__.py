@@ -1,1 +1,1 @@
-"""Lyrics: reading them, their reference timings, and the metrics of the two lyrics tasks."""
+"""Reads lyrics and their reference word timings."""

@@ -1,4 +1,4 @@
-"""Lyrics as people paste them, reduced to the lines and words that are sung."""
+"""Parses lyrics into sung lines and words, without section headings or markup."""
 
 import html
 import re

@@ -1,4 +1,4 @@
-"""One spelling per language. Regions and macrolanguages are never folded together."""
+"""Standardises language labels. Varieties and macrolanguages are never merged."""
 
 import re
 from collections import Counter

@@ -13,7 +13,7 @@ from ... import UserError
 from ..._utils.files import atomic, read_text, write_json
 from ..limits import MAX_FILE_HOURS, MAX_LANGUAGES, MAX_SPLITS
 from . import labels
-from .tables import check_size, plain_name, read_table, refuse
+from .tables import check_size, read_table, refuse, snake_case
 from .times import with_seconds
 
 COLUMNS = ("id", "path", "language", "split", "speaker", "source", "start", "end")
@@ -41,7 +41,7 @@ _OTHER_UNITS = re.compile(r"(start|begin|onset)(_time)?_(ms|msec|milliseconds|sa
 
 @dataclass(frozen=True)
 class Corpus:
-    """Clips, and what a manifest's rows cannot say about them.
+    """A table of clips, with the corpus's name and other metadata.
 
     `clips` has `COLUMNS`, `origin` (where the row came from, for messages) and any others, all
     text but `start` and `end` (seconds) and `vocals` (a list of [start, end] in the file).
@@ -56,7 +56,7 @@ class Corpus:
     """How many items were left out, by reason."""
 
 
-class _Facts(msgspec.Struct):
+class _Sidecar(msgspec.Struct):
     name: str = ""
     official: bool = False
     excluded: dict[str, int] = {}
@@ -64,15 +64,16 @@ class _Facts(msgspec.Struct):
 
 def read_manifest(path: Path) -> Corpus:
     path = Path(os.path.abspath(path))  # noqa: PTH100 - resolving a link would move its audio
-    table = read_table(path, lambda cells: {"path", "language"} <= set(_names(cells).values()))
-    sidecar = _sidecar(path)
+    table = read_table(path, lambda cells: {"path", "language"} <= set(_renames(cells).values()))
+    sidecar = _sidecar_path(path)
     try:
-        facts = msgspec.json.decode(read_text(sidecar) if sidecar.exists() else "{}", type=_Facts)
+        text = read_text(sidecar) if sidecar.exists() else "{}"
+        metadata = msgspec.json.decode(text, type=_Sidecar)
     except msgspec.DecodeError as error:
         raise UserError(f"{sidecar} is damaged ({error}). Prepare the corpus again.") from error
-    name = facts.name or (path.parent.name if path.stem == "manifest" else path.stem)
+    name = metadata.name or (path.parent.name if path.stem == "manifest" else path.stem)
     clips = to_clips(table, path.parent, str(path))
-    return Corpus(name, clips, facts.official, facts.excluded)
+    return Corpus(name, clips, metadata.official, metadata.excluded)
 
 
 def write_manifest(corpus: Corpus, path: Path) -> None:
@@ -86,13 +87,13 @@ def write_manifest(corpus: Corpus, path: Path) -> None:
         span = pl.element().cast(pl.List(pl.String)).list.join("-")
         spans = pl.col("vocals").list.eval(span).list.join(" ")
         table = table.with_columns(vocals=spans.replace("", "none"))
-    facts = {"name": corpus.name, "official": corpus.official, "excluded": corpus.excluded}
-    write_json(_sidecar(path), facts)
+    metadata = {"name": corpus.name, "official": corpus.official, "excluded": corpus.excluded}
+    write_json(_sidecar_path(path), metadata)
     with atomic(path) as scratch:
         table.select(c.name for c in table if c.null_count() < len(table)).write_csv(scratch)
 
 
-def _sidecar(manifest: Path) -> Path:
+def _sidecar_path(manifest: Path) -> Path:
     return manifest.with_suffix(".corpus.json")
 
 
@@ -102,7 +103,7 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str) -> pl.DataFrame:
     Relative paths start at `folder`. `where` names the table in messages.
     """
     check_size(where, len(table))
-    table = table.rename(_names(table.columns))
+    table = table.rename(_renames(table.columns))
     if missing := [name for name in ("path", "language") if name not in table.columns]:
         found = ", ".join(name for name in table.columns if name != "origin") or "nothing"
         raise UserError(
@@ -136,7 +137,7 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str) -> pl.DataFrame:
     if "vocals" in table.columns and table["vocals"].dtype == pl.String:
         table = _with_vocal_spans(table)
     files = {
-        name: pl.Series([cell and _locate(folder, cell) for cell in table[name]], dtype=pl.String)
+        name: pl.Series([cell and _resolve(folder, cell) for cell in table[name]], dtype=pl.String)
         for name in FILE_COLUMNS
         if name in table.columns
     }
@@ -152,9 +153,9 @@ def _check_count(column: pl.Series, limit: int, where: str) -> None:
         )
 
 
-def _names(columns: list[str]) -> dict[str, str]:
-    """Renames that give the known columns their standard names; others keep theirs."""
-    typed = {plain_name(name): name for name in reversed(columns)}
+def _renames(columns: list[str]) -> dict[str, str]:
+    """Map the known columns to their standard names, and clashing ones out of the way."""
+    headings = {snake_case(name): name for name in reversed(columns)}
     renames = {name: f"{name}_" for name in columns if _RESERVED.fullmatch(name)}
     # polars would take `*` and `^...$` for patterns.
     renames |= {name: f"_{name}" for name in columns if re.match(r"_*(logp_|\*$|\^|$)", name)}
@@ -162,12 +163,12 @@ def _names(columns: list[str]) -> dict[str, str]:
         spellings = [standard, *_SYNONYMS.get(standard, "").split()]
         if standard in columns:
             renames[standard] = standard
-        elif found := next((typed[name] for name in spellings if name in typed), None):
+        elif found := next((headings[name] for name in spellings if name in headings), None):
             renames[found] = standard
     return renames
 
 
-def _locate(folder: Path, cell: str) -> str:
+def _resolve(folder: Path, cell: str) -> str:
     path = os.path.join(folder, os.path.expanduser(cell.replace("\\", "/")))  # noqa: PTH111, PTH118
     return path if cell.isascii() or os.path.lexists(path) else _as_on_disk(path)
 
@@ -184,21 +185,22 @@ def _as_on_disk(path: str) -> str:
 
 def _with_spans(table: pl.DataFrame) -> pl.DataFrame:
     """Spans come as a start with an end or a duration. `offset` is whichever side is missing."""
-    typed = {plain_name(name): name for name in table.columns}
+    headings = {snake_case(name): name for name in table.columns}
 
     def has(name: str) -> bool:
         return table[name].is_not_null().any()
 
-    if "offset" in typed and not (has("start") and has("end")):
+    if "offset" in headings and not (has("start") and has("end")):
         side = "end" if has("start") else "start"
-        table = table.with_columns(pl.col(typed["offset"]).alias(side)).drop(typed["offset"])
+        table = table.with_columns(pl.col(headings["offset"]).alias(side)).drop(headings["offset"])
     table = with_seconds(table, "start", "end")
-    length = next((typed[name] for name in ("duration", "length", "dur") if name in typed), None)
-    if length and has("start") and not has("end"):
-        table = table.with_columns(end=pl.col("start") + with_seconds(table, length)[length])
-    for name in filter(_OTHER_UNITS.fullmatch, () if has("start") else typed):
+    durations = (headings[name] for name in ("duration", "length", "dur") if name in headings)
+    duration = next(durations, None)
+    if duration and has("start") and not has("end"):
+        table = table.with_columns(end=pl.col("start") + with_seconds(table, duration)[duration])
+    for name in filter(_OTHER_UNITS.fullmatch, () if has("start") else headings):
         raise UserError(
-            f"The column '{typed[name].rstrip('_')}' is not in seconds, so whole files would be "
+            f"The column '{headings[name].rstrip('_')}' is not in seconds, so whole files would be "
             "used. Give spans as 'start' and 'end', in seconds."
         )
     refuse(

@@ -1,4 +1,4 @@
-"""Tables as people save them, read into text cells with each row's place in its file."""
+"""Reads CSV, TSV, JSON Lines and Parquet into text cells, with each row's line for messages."""
 
 import csv
 import io
@@ -43,22 +43,22 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> pl.DataFra
 
 
 def read_columns(path: Path, required: tuple[str, ...], next_step: str) -> pl.DataFrame:
-    """A table whose column names are as `plain_name` gives them, and include `required`."""
-    table = read_table(path, lambda cells: set(required) <= set(map(plain_name, cells)))
-    table = pl.DataFrame({plain_name(column.name): column for column in table})
+    """A table whose column names are as `snake_case` gives them, and include `required`."""
+    table = read_table(path, lambda cells: set(required) <= set(map(snake_case, cells)))
+    table = pl.DataFrame({snake_case(column.name): column for column in table})
     for name in (name for name in required if name not in table.columns):
         raise UserError(f"{path} has no '{name}' column. {next_step}")
     return table
 
 
-def plain_name(heading: str) -> str:
+def snake_case(heading: str) -> str:
     """`start_time` for `Start Time`, `start-time` and `Start time (s)`."""
     words = re.sub(r"[\s_()\[\]-]+", "_", heading.strip().lower()).rstrip("_")
     return heading if heading.endswith("_") else re.sub(r"_(s|secs?|seconds)$", "", words)
 
 
 def refuse(rows: pl.DataFrame, fault: str, next_step: str, show: str | None = None) -> None:
-    """Stop if there are any `rows`, listing where they came from and their `show` cell."""
+    """Raise a `UserError` if there are any `rows`, listing their origins and `show` cells."""
     if len(rows):
         where = pl.format("{}: {}", "origin", show) if show else pl.col("origin")
         raise UserError.listing(fault, rows.select(where).to_series().to_list(), next_step)
@@ -195,7 +195,7 @@ def _quoted_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
     number = 1
     try:
         for cells in reader:
-            if reader.line_num > number and _swallowed_a_row(cells, separator):
+            if reader.line_num > number and _has_unclosed_quote(cells, separator):
                 raise csv.Error
             yield number, cells
             number = reader.line_num + 1
@@ -206,7 +206,7 @@ def _quoted_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
         ) from error
 
 
-def _swallowed_a_row(cells: list[str], separator: str) -> bool:
+def _has_unclosed_quote(cells: list[str], separator: str) -> bool:
     """Whether a cell's later lines look like manifest rows: a file name beside a separator."""
     file_cell = rf"\w\.[A-Za-z]\w{{1,3}}\"?({re.escape(separator)}|$)"
     later_lines = (line for cell in cells for line in cell.split("\n")[1:])

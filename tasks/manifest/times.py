@@ -1,4 +1,4 @@
-"""Times as people write them in tables, read as seconds."""
+"""Parses a table's time columns into seconds."""
 
 import polars as pl
 

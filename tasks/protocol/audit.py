@@ -1,4 +1,4 @@
-"""What could make a score mean less than it seems: shared voices, telling sources, leaked audio."""
+"""Checks the splits for shared speakers, sources that reveal the language, and leaked audio."""
 
 from itertools import combinations
 from typing import Any
@@ -38,8 +38,7 @@ def audit(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, Any]:
 
 
 def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
-    """Per split: the accuracy of guessing each source's commonest training language, and of
-    guessing the commonest overall."""
+    """Per split, the accuracy of guessing the language from the source, and that of chance."""
     train = clips.filter(split="train")
     if train.is_empty() or clips["source"].is_null().all():
         return {}
@@ -66,29 +65,29 @@ def _check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str,
     tests = clips.filter(~pl.col("split").is_in(["train", "dev"]))
     leaks = pl.concat([_overlapping(dev, train), _overlapping(tests, pl.concat([train, dev]))])
     spans = leaks.select("path", "first", "last").iter_rows()
-    audible = [not audio.is_silent(*span) for span in spans]
-    leaks = leaks.filter(pl.Series(audible, dtype=pl.Boolean))
+    is_audible = [not audio.is_silent(*span) for span in spans]
+    leaks = leaks.filter(pl.Series(is_audible, dtype=pl.Boolean))
     refuse(
         leaks.filter(~pl.col("split").is_in([*official_splits, "dev"])),
         "These test clips repeat audio that is in train or dev",
         "Remove one copy of each, or keep the whole recording in one split.",
-        show="twin",
+        show="duplicate_of",
     )
     return dict(leaks.group_by("split").len().sort("split").iter_rows())
 
 
 def _overlapping(clips: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
     """For each clip, the seen span that starts before its end and reaches furthest into it."""
-    reach = pl.col("end_sample").cum_max().over("content")
-    twins = (
+    furthest_end = pl.col("end_sample").cum_max().over("content")
+    spans = (
         seen.sort("start_sample")
         # What remains ends later the later it starts, so the last to start reaches furthest.
-        .filter(pl.col("end_sample") == reach)
+        .filter(pl.col("end_sample") == furthest_end)
         .select(
             "content",
-            twin_start="start_sample",
-            twin_end="end_sample",
-            twin=pl.format("the same audio as {}", "origin"),
+            seen_start="start_sample",
+            seen_end="end_sample",
+            duplicate_of=pl.format("the same audio as {}", "origin"),
         )
     )
     margin = ((pl.col("end_sample") - pl.col("start_sample")) // 2).clip(1, _MIN_OVERLAP_SAMPLES)
@@ -99,11 +98,11 @@ def _overlapping(clips: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
         .with_columns(latest=pl.col("end_sample") - pl.col("margin"))
         .sort("latest")
         .join_asof(
-            twins, left_on="latest", right_on="twin_start", by="content", check_sortedness=False
+            spans, left_on="latest", right_on="seen_start", by="content", check_sortedness=False
         )
-        .filter(pl.col("twin_end") >= pl.col("start_sample") + pl.col("margin"))
+        .filter(pl.col("seen_end") >= pl.col("start_sample") + pl.col("margin"))
         .with_columns(
-            first=pl.max_horizontal("start_sample", "twin_start"),
-            last=pl.min_horizontal("end_sample", "twin_end"),
+            first=pl.max_horizontal("start_sample", "seen_start"),
+            last=pl.min_horizontal("end_sample", "seen_end"),
         )
     )

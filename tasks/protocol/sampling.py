@@ -1,4 +1,4 @@
-"""The order of training items in an epoch: a pure function of the seed and the epoch."""
+"""The order of training items in an epoch, which depends only on the seed and the epoch."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Carving missing splits and taking nested subsets. Neither depends on a seed or on row order."""
+"""Makes missing splits and nested training subsets, independent of seeds and row order."""
 
 import math
 from collections import defaultdict
@@ -61,11 +61,11 @@ def _hold_out(clips: pl.DataFrame) -> tuple[np.ndarray, list[str]]:
     }
     chosen, units = np.zeros(len(clips), bool), []
     for unit, groups in groupings.items():
-        served = clips.filter(chosen)["language"].unique().to_list()
-        waiting = ~clips["language"].is_in(served).to_numpy()
-        if groups is None or not waiting.any():
+        done_languages = clips.filter(chosen)["language"].unique().to_list()
+        is_remaining = ~clips["language"].is_in(done_languages).to_numpy()
+        if groups is None or not is_remaining.any():
             continue
-        picked = _pick_groups(clips.with_columns(group=groups).filter(waiting))
+        picked = _pick_groups(clips.with_columns(group=groups).filter(is_remaining))
         if picked:
             chosen |= groups.is_in(picked).to_numpy()
             units.append(unit)
@@ -84,7 +84,7 @@ def _pick_groups(clips: pl.DataFrame) -> list:
     held_seconds = dict.fromkeys(groups_of, 0.0)
     picked = set()
 
-    def can_leave(group: object) -> bool:
+    def can_hold_out(group: object) -> bool:
         return group not in picked and all(groups_left[name] > 1 for name in seconds_of[group])
 
     def pick(group: object) -> None:
@@ -98,9 +98,9 @@ def _pick_groups(clips: pl.DataFrame) -> list:
         target = min(_HELD_OUT_SHARE * sum(sizes.values()), _MAX_HELD_OUT_SECONDS)
         for group in groups:
             held = held_seconds[language]
-            if held < target and held + sizes[group] <= 2 * target and can_leave(group):
+            if held < target and held + sizes[group] <= 2 * target and can_hold_out(group):
                 pick(group)
-        if not held_seconds[language] and (free := list(filter(can_leave, groups))):
+        if not held_seconds[language] and (free := list(filter(can_hold_out, groups))):
             smallest = min(free, key=sizes.__getitem__)
             if sizes[smallest] <= min(sum(sizes.values()) / 2, 2 * _MAX_HELD_OUT_SECONDS):
                 pick(smallest)
@@ -129,7 +129,7 @@ def _shuffle_rank(clips: pl.DataFrame) -> pl.Series:
 def subset(
     train: pl.DataFrame, minutes: float | None, hours: float | None, may_cut: bool = True
 ) -> pl.DataFrame:
-    """About `minutes` of each language and `hours` in all; a smaller budget's audio comes first.
+    """Keep about `minutes` of each language and `hours` in all. Smaller subsets nest in larger.
 
     Within a language the speakers take turns. Its last clip is cut if it would go far over.
     """
@@ -137,27 +137,28 @@ def subset(
     seconds = math.inf if minutes is None else minutes * 60
     if hours is not None:
         seconds = min(seconds, _equal_share(totals, hours * 3600))
-    before = pl.col("seconds").cum_sum() - pl.col("seconds")
-    room = (seconds - pl.col("_turn")).clip(1, pl.col("seconds"))
-    is_cut = (pl.col("seconds") - room > _MAX_OVERSHOOT_SECONDS) & may_cut
-    cut_end = pl.col("start_sample") + (room * SAMPLE_RATE).cast(pl.Int64)
+    seconds_before = pl.col("seconds").cum_sum() - pl.col("seconds")
+    speaker = pl.coalesce("speaker", "content")
+    allowed_seconds = (seconds - pl.col("_seconds_before")).clip(1, pl.col("seconds"))
+    is_cut = (pl.col("seconds") - allowed_seconds > _MAX_OVERSHOOT_SECONDS) & may_cut
+    cut_end = pl.col("start_sample") + (allowed_seconds * SAMPLE_RATE).cast(pl.Int64)
     return (
         train.with_columns(_rank=_shuffle_rank(train))
         .with_row_index("_row")
         .sort("_rank", "language")
-        .with_columns(_turn=before.over("language", pl.coalesce("speaker", "content")).round(3))
-        .sort("_turn", "_rank", "language")
-        .with_columns(_turn=before.over("language").round(3))
-        .filter(pl.col("_turn") < seconds)
+        .with_columns(_seconds_before=seconds_before.over("language", speaker).round(3))
+        .sort("_seconds_before", "_rank", "language")
+        .with_columns(_seconds_before=seconds_before.over("language").round(3))
+        .filter(pl.col("_seconds_before") < seconds)
         .with_columns(end_sample=pl.when(is_cut).then(cut_end).otherwise("end_sample"))
         .with_columns(seconds=(pl.col("end_sample") - pl.col("start_sample")) / SAMPLE_RATE)
         .sort("_row")
-        .drop("_rank", "_row", "_turn")
+        .drop("_rank", "_row", "_seconds_before")
     )
 
 
 def _equal_share(totals: np.ndarray, budget: float) -> float:
-    """The cap under which `totals`, in ascending order, add up to the budget."""
+    """The largest amount per language at which the ascending `totals` stay within `budget`."""
     for position, total in enumerate(totals):
         if total > (share := budget / (len(totals) - position)):
             return round(share, 3)

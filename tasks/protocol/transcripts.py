@@ -70,7 +70,7 @@ class Target:
         return [tag(language), " ", *written] if self.has_text else [tag(language)]
 
     def read(self, tokens: Sequence[str]) -> tuple[str | None, str]:
-        """The language of the first tag anywhere in an output, and its text without tags."""
+        """Parse an output into the language of its first tag, and its text without tags."""
         tags = [token[1:-1] for token in tokens if _is_tag(token)]
         text = (" " if self.in_phones else "").join(t for t in tokens if not _is_tag(t))
         return (tags[0] if tags else None), " ".join(text.split())
@@ -89,7 +89,7 @@ def _is_tag(token: str) -> bool:
 
 
 def vocabulary(targets: Iterable[Sequence[str]]) -> list[str]:
-    """The recipe's output layer also has a unit for an end token, which CTC never trains."""
+    """The CTC output tokens. As in ESPnet's recipe they include an end token, which is unused."""
     return [BLANK, UNKNOWN, *sorted({token for target in targets for token in target}), END]
 
 
@@ -124,7 +124,7 @@ def _monolingual(clips: pl.DataFrame, target: Target, where: str, keep: Keep) ->
     return clips
 
 
-def _extra(module: str) -> Any:
+def _import_g2p(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
@@ -135,12 +135,12 @@ def _extra(module: str) -> Any:
 
 
 def _japanese_phones(text: str) -> list[str]:
-    return _extra("pyopenjtalk").g2p(text).split()
+    return _import_g2p("pyopenjtalk").g2p(text).split()
 
 
 def _mandarin_phones(text: str) -> list[str]:
     """Each syllable's initial, and its final with the tone."""
-    pinyin, parts = _extra("pypinyin"), _extra("pypinyin.contrib.tone_convert")
+    pinyin, parts = _import_g2p("pypinyin"), _import_g2p("pypinyin.contrib.tone_convert")
     phones = []
     for syllable in pinyin.lazy_pinyin(text, style=pinyin.Style.TONE3):
         is_sound = syllable[-1].isalnum()

@@ -1,4 +1,4 @@
-"""Windows: the stretches of audio that an upstream sees, cut before it so all feeds agree."""
+"""Windows: the segments of clips that an upstream is given, the same for every feed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Windows:
         return cls.clean(clips, cover(clips.with_row_index("clip"), max_seconds))
 
     def with_copies(self, rows: np.ndarray, copies: "Copies") -> "Windows":
-        """These windows in their places, followed by every copy of those in `rows`."""
+        """These windows, followed by every augmented copy of those in `rows`."""
         numbers = np.arange(len(copies.names), dtype=np.int8)
         original = np.concatenate([np.arange(len(self)), np.tile(rows, len(numbers))])
         cuts = self.clip[original], self.start_sample[original], self.end_sample[original]
@@ -57,7 +57,7 @@ class Windows:
 
     @cached_property
     def num_samples(self) -> np.ndarray:
-        """As `read` returns them."""
+        """Each window's length after any speed perturbation."""
         counts, is_copy = self.end_sample - self.start_sample, ~self.is_clean
         if self.copies:
             counts[is_copy] = self.copies.num_samples(self.copy[is_copy], counts[is_copy])
@@ -68,7 +68,7 @@ class Windows:
         return self.clips.select("path", "content").rows()
 
     def keys(self) -> pl.DataFrame:
-        """Equal keys mean equal samples. A clean window's is the same with or without copies."""
+        """Each window's cache key: its audio's fingerprint and span, and its augmentation."""
         content = self.clips["content"].gather(self.clip)
         if self.copies:
             suffixes = pl.Series(["", *(f"+{key}" for key in self.copies.keys)])
@@ -104,6 +104,7 @@ Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def cover(spans: pl.DataFrame, max_seconds: float) -> Cuts:
+    """Cut each span into the fewest equal windows of at most `max_seconds`."""
     clip, start, end = _columns(spans, "clip", "start_sample", "end_sample")
     counts = -((start - end) // round(max_seconds * SAMPLE_RATE))
     span, position = _expand(counts)

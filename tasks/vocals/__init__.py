@@ -1,4 +1,4 @@
-"""Where a song is sung, from the audio alone.
+"""Singing voice detection from pitch glides.
 
 Most instruments hold a note and drums have no pitch, but a voice keeps sliding, and all of its
 harmonics slide together. docs/vocals.md compares this cue with others.
@@ -42,8 +42,7 @@ def detect_vocals(wave: np.ndarray) -> list[tuple[float, float]]:
 
 
 def glide_and_level(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Per frame, averaged over a second: how much the harmonics slide, and the power in the
-    vocal band as a share (at most 1) of that of the song's loud parts."""
+    """Per frame, averaged over a second: the pitch glide, and the relative vocal-band power."""
     hop = SAMPLE_RATE // FRAMES_PER_SECOND
     # Window i is centred on the middle of frame i.
     padded = np.pad(wave.astype(np.float32, copy=False), (len(_WINDOW) - hop) // 2, "reflect")
@@ -64,7 +63,7 @@ def glide_and_level(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _slide(magnitudes: np.ndarray) -> np.ndarray:
-    """Per frame, positive where the spectral peaks move up together and negative where down."""
+    """Per frame, the harmonics' common movement in frequency: positive up, negative down."""
     peaks = magnitudes / uniform_filter1d(magnitudes, _ENVELOPE_BINS, axis=1)
     peaks -= uniform_filter1d(peaks, _STEADY_FRAMES, axis=0)
     # The slope, at zero shift, of the correlation between the previous spectrum and the next.

@@ -29,8 +29,8 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
     """
     absent = {name: None for name in ("vocals", "words") if name not in songs.columns}
     songs = songs.with_columns(**absent).cast({"vocals": _SPANS})
-    bare = songs.filter(pl.col("vocals").is_null())
-    timed, unannotated = (bare.filter(pl.col("words").is_null() == null) for null in (False, True))
+    unknown = songs.filter(pl.col("vocals").is_null())
+    timed, unannotated = unknown.drop_nulls("words"), unknown.filter(pl.col("words").is_null())
     spans = pl.concat(
         [
             songs.filter(pl.col("vocals").is_not_null()),
@@ -39,7 +39,7 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
         ]
     )
     bounds = ["clip", "start_sample", "end_sample"]
-    spans = _merged(spans.select(*bounds, "vocals"), bounds)
+    spans = _merge_into_phrases(spans.select(*bounds, "vocals"), bounds)
     silent = songs.select(bounds).join(spans, on="clip", how="anti")
     whole = silent.with_columns(first="start_sample", last="end_sample")
 
@@ -51,7 +51,7 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
     return pl.concat([spans, whole]).sort("clip", "first"), notes
 
 
-def _merged(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
+def _merge_into_phrases(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
     first, last = (
         (pl.col("vocals").list.get(side) * SAMPLE_RATE)
         .clip("start_sample", "end_sample")

@@ -10,7 +10,7 @@ from lidbench import UserError
 from lidbench._utils.files import home
 from lidbench.tasks import DEMO_MANIFEST
 from lidbench.tasks.augmentation import AugmentationSpec, Span, effects
-from lidbench.tasks.augmentation.rooms import shoebox_response
+from lidbench.tasks.augmentation.rooms import shoebox_rir
 from lidbench.tasks.protocol.task_data import DataSpec, prepare
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -44,13 +44,15 @@ def decibels(wave, other):
     return 10 * np.log10(np.mean(np.float64(wave) ** 2) / np.mean(np.float64(other) ** 2))
 
 
-def share_near(wave, hertz):
+def share_near(wave, pitches_hz):
     frequencies, power = signal.periodogram(wave, 16_000, "hann")
-    return power[abs(frequencies - hertz) < 40].sum() / power.sum()
+    return power[abs(frequencies - pitches_hz) < 40].sum() / power.sum()
 
 
-def sine(hertz, seconds=1.0):
-    return np.float32(0.3 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * 16_000)) / 16_000))
+def sine(pitches_hz, seconds=1.0):
+    return np.float32(
+        0.3 * np.sin(2 * np.pi * pitches_hz * np.arange(int(seconds * 16_000)) / 16_000)
+    )
 
 
 def echo(delay):
@@ -61,14 +63,14 @@ def echo(delay):
 
 @pytest.fixture
 def musan(tmp_path):
-    for name, hertz in MUSAN_HZ.items():
+    for name, pitches_hz in MUSAN_HZ.items():
         folder = tmp_path / "musan" / name / "set"
-        write_audio(folder / "long.wav", tone(hertz, 12))
-        stereo = np.stack([tone(hertz, 0.3, 44_100)] * 2, axis=1)
+        write_audio(folder / "long.wav", tone(pitches_hz, 12))
+        stereo = np.stack([tone(pitches_hz, 0.3, 44_100)] * 2, axis=1)
         write_audio(folder / "short.flac", stereo, 44_100)
         write_audio(folder / "zero.wav", np.zeros(16_000))
         write_audio(folder / "constant.wav", np.full(16_000, 0.25))
-        write_audio(folder / "late.wav", np.append(np.zeros(160_000), tone(hertz, 2)))
+        write_audio(folder / "late.wav", np.append(np.zeros(160_000), tone(pitches_hz, 2)))
         (folder / "ANNOTATIONS").write_text("not audio")
     return tmp_path / "musan"
 
@@ -88,15 +90,15 @@ def test_any_snr_is_met_whatever_the_levels_and_offset():
         size, snr_db = generator.integers(2000, 50_000), generator.uniform(-10, 40)
         levels = 10 ** generator.uniform(-4, 1, (2, 1))
         wave, noise = np.float32(levels * generator.normal([[0], [3]], 1, (2, size)))
-        mixed = wave + effects.at_snr(noise, wave, snr_db)
+        mixed = wave + effects.scale_to_snr(noise, wave, snr_db)
         assert decibels(wave, mixed - wave) == pytest.approx(snr_db, abs=0.1)
 
 
 def test_each_corruption_draws_on_its_own_folder_and_2fold_on_all(toy, musan, tmp_path):
     rooms = write_audio(tmp_path / "rooms" / "dry.wav", echo(0)).parent
     data = prepared(toy, musan=musan, rooms=rooms)
-    for name, hertz in zip(KALDI_SNRS_DB, MUSAN_HZ.values(), strict=True):
-        shares = [share_near(copy - clean, hertz) for clean, copy in pairs(data, name)]
+    for name, pitches_hz in zip(KALDI_SNRS_DB, MUSAN_HZ.values(), strict=True):
+        shares = [share_near(copy - clean, pitches_hz) for clean, copy in pairs(data, name)]
         assert np.median(shares) > 0.9  # talkers who are pure tones can cancel each other
     origins = {
         name: facts["origin"] for name, facts in data.facts["augmentation"]["sources"].items()
@@ -105,7 +107,7 @@ def test_each_corruption_draws_on_its_own_folder_and_2fold_on_all(toy, musan, tm
     assert "1 given room responses, noise from 5 MUSAN files" in data.facts["notes"][-1]
 
     for clean, copy in pairs(prepared(toy, "2fold", musan=musan, rooms=rooms), "superimposed"):
-        assert min(share_near(copy - clean, hertz) for hertz in MUSAN_HZ.values()) > 0.002
+        assert min(share_near(copy - clean, pitches_hz) for pitches_hz in MUSAN_HZ.values()) > 0.002
 
 
 def test_what_musan_lacks_is_replaced_and_recorded(toy, musan):
@@ -233,15 +235,17 @@ def test_threads_order_and_global_seeds_change_nothing(toy):
 
 def test_babble_is_other_training_clips_of_any_language(tmp_path):
     rows, pitches = [], range(500, 7700, 400)
-    for number, hertz in enumerate(pitches):
-        write_audio(tmp_path / f"{hertz}.wav", sine(hertz))
+    for number, pitches_hz in enumerate(pitches):
+        write_audio(tmp_path / f"{pitches_hz}.wav", sine(pitches_hz))
         split = "train" if number < 12 else ("dev", "test")[number % 2]
-        rows.append({"path": f"{hertz}.wav", "language": "abc"[number % 3], "split": split})
+        rows.append({"path": f"{pitches_hz}.wav", "language": "abc"[number % 3], "split": split})
     data = prepared(write_rows(tmp_path / "m.csv", rows))
     same_language = []
     for clean, copy in pairs(data, "babble"):
-        own = np.argmax([share_near(clean, hertz) for hertz in pitches])
-        heard = np.flatnonzero([share_near(copy - clean, hertz) > 1e-4 for hertz in pitches])
+        own = np.argmax([share_near(clean, pitches_hz) for pitches_hz in pitches])
+        heard = np.flatnonzero(
+            [share_near(copy - clean, pitches_hz) > 1e-4 for pitches_hz in pitches]
+        )
         assert own not in heard
         assert heard.max() < 12
         assert len(heard) <= 7
@@ -290,7 +294,7 @@ def test_a_simulated_room_decays_as_in_pyroomacoustics(size, absorption):
     room = pra.ShoeBox(size, fs=16_000, materials=pra.Material(absorption), max_order=40)
     room.add_source(source).add_microphone(microphone).compute_rir()
     reference = room.rir[0][0][pra.constants.get("frac_delay_length") // 2 :]
-    response = shoebox_response(np.array(size), source, microphone, absorption)
+    response = shoebox_rir(np.array(size), source, microphone, absorption)
     assert np.flatnonzero(response)[0] == round(np.linalg.norm(source - microphone) / 343 * 16_000)
 
     def decay_db(response):
