@@ -1,4 +1,4 @@
-"""Reading users' text, and writing files so that no reader ever sees half of one."""
+"""Reading text, atomic writes, file stamps and fingerprints."""
 
 import json
 import os
@@ -13,6 +13,8 @@ import platformdirs
 import xxhash
 
 from .. import UserError
+
+Stamp = tuple[int, int, int]
 
 
 def home() -> Path:
@@ -30,10 +32,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file does: ctime also moves when a copy restores the old mtime."""
+def stamp(path: Path | str) -> Stamp | None:
+    """A file's size, mtime and ctime, which also moves when a copy restores the old mtime."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116 - pathlib is slow for a million files
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -62,7 +64,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def _errno_of_write(error: Exception, scratch: Path) -> int | None:
-    """torch raises its own error on top of the system's; polars and safetensors only quote it."""
+    """The errno of a failed write, which torch wraps and polars and safetensors only quote."""
     cause = error.__context__ if isinstance(error, RuntimeError) else error
     if isinstance(cause, OSError) and cause.errno:
         return cause.errno if str(cause.filename or scratch) == str(scratch) else None
@@ -71,7 +73,7 @@ def _errno_of_write(error: Exception, scratch: Path) -> int | None:
 
 
 def remove_scratch(folder: Path, name: str = "*") -> None:
-    """Remove what killed processes left of `atomic` writes. The caller knows that none is alive."""
+    """Remove the scratch files of killed `atomic` writes. No writer may still be running."""
     for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
         scratch.unlink(missing_ok=True)
 

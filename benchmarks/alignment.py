@@ -22,7 +22,7 @@ from lidbench.bench.alignment.acoustic import Clip
 from lidbench.bench.alignment.aligner import Aligner
 from lidbench.bench.api.alignment import DEFAULT_UPSTREAM
 from lidbench.bench.config.keys import Align
-from lidbench.bench.systems.lyrics import score_alignment
+from lidbench.bench.systems.lyrics import open_aligner, score_alignment
 from lidbench.tasks import audio
 from lidbench.tasks.audio.index import index_audio
 from lidbench.tasks.lyrics.songs import read_onsets
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--upstream", default=DEFAULT_UPSTREAM)
     options = parser.parse_args()
     songs = index_audio(read_manifest(options.manifest).clips, home())
-    aligner = Aligner(Align(), options.upstream, "auto", torch.device("cpu"), trust=False)
+    aligner = open_aligner(Align(), options.upstream, "auto", torch.device("cpu"), trust=False)
     if options.minutes:
         long_recording(aligner, songs.to_dicts(), options.minutes)
     else:

@@ -78,7 +78,7 @@ def sweep(
     """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
 
     Gives `runs` (their results), `failed`, `pending` (still on Slurm), `left_out`,
-    `rankings`, `ml_superb` (its figures and scores) and `leaderboard` (the page's path).
+    `rankings`, `baselines`, `ml_superb` (its figures and scores) and `leaderboard` (the page's path).
     """
     if dry_run and fetch_only:
         raise UserError("Choose either --dry-run or --fetch-only.")
@@ -108,7 +108,7 @@ def sweep(
     outcome["runs"] += fused
     if site:
         outcome |= {"leaderboard": str(site.page), "rankings": site.rows}
-        outcome |= {"ml_superb": site.ml_superb}
+        outcome |= {"baselines": site.baselines, "ml_superb": site.ml_superb}
     return outcome
 
 
@@ -134,6 +134,7 @@ def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
         "pending": [status for status in statuses if status["state"] in ("pending", "running")],
         "left_out": grid.left_out,
         "rankings": [],
+        "baselines": [],
         "ml_superb": [],
         "leaderboard": None,
     }

@@ -143,7 +143,7 @@ def _show_run(result: Any) -> None:
 
 
 def _show_sweep(outcome: dict[str, Any]) -> None:
-    show_rankings(outcome["rankings"])
+    show_rankings(outcome["rankings"], outcome["baselines"])
     show_suites(outcome["ml_superb"])
     _show_reasons(outcome["failed"])
     counts = {"done": "runs", "pending": "pending", "failed": "failed"}

@@ -32,11 +32,11 @@ def leaderboard(
         site = build_site(folders or [Path("runs")], out, embed_audio)
         for message in site.skipped:
             print(message)
-        tables = {"rankings": site.rows, "ml_superb": site.ml_superb}
+        tables = {"rankings": site.rows, "baselines": site.baselines, "ml_superb": site.ml_superb}
         return {"leaderboard": str(site.page), **tables, "skipped": site.skipped}
 
     def show(document: dict[str, Any]) -> None:
-        show_rankings(document["rankings"])
+        show_rankings(document["rankings"], document["baselines"])
         show_suites(document["ml_superb"])
         print(f"\nLeaderboard: {document['leaderboard']}")
 
@@ -47,7 +47,7 @@ def leaderboard(
         webbrowser.open(page.as_uri())
 
 
-def show_rankings(rows: list[dict[str, Any]]) -> None:
+def show_rankings(rows: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> None:
     from ..._utils.progress import duration
     from ...leaderboard.site import wording
 
@@ -70,6 +70,9 @@ def show_rankings(rows: list[dict[str, Any]]) -> None:
             ),
             f"{first['title']}: {first['split']}{seen}",
         )
+        if lines := [line for line in baselines if line["ranking"] == first["ranking"]]:
+            values = (f"{line['name']} {wording.number(line['value'], metric)}" for line in lines)
+            print(f"Baselines: {', '.join(values)}")
         if any(row["fused_on_training_voices"] for row in ranking[:_SHOWN_ROWS]):
             print("* Fitted on a dev that shares the training voices")
         if len(ranking) > _SHOWN_ROWS:

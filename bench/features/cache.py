@@ -106,7 +106,7 @@ class FeatureCache(ExitStack):
     def _stores_holding(self, spec: StoreSpec) -> list[Store]:
         return [
             Store(folder, facts)
-            for folder, facts, *_ in space.holdings(self._cache_dir)
+            for folder, facts, *_ in space.list_stores(self._cache_dir)
             if (facts.get("key"), facts.get("kind")) == (self._key, spec.kind)
             and set(spec.indices) <= set(facts["states"])
             and same_probe(folder / space.PROBE_FILE, self._upstream, _PROBE_TOLERANCE)

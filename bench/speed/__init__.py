@@ -16,7 +16,7 @@ def measure(*arguments: str | Mapping, **keys: Any) -> dict[str, Any]:
     # Imported here, so that benchmarks/ can use `timing` without torch.
     from ..config.arguments import gather
     from ..config.settings import only
-    from ..runs.results import hardware
+    from ..ranks import hardware
     from . import attribution, commands, extraction, training, workload
 
     jobs = {

@@ -1,6 +1,7 @@
 """Integrated gradients over the states, beside Captum run through the whole model."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from captum.attr import LayerIntegratedGradients
@@ -10,7 +11,8 @@ from ..._utils.progress import say
 from ...tasks.audio import SAMPLE_RATE
 from ..attribution import gradients
 from ..features.states import States, encode
-from ..runs.restore import restore
+from ..objectives.classification import Classification
+from ..systems.restore import restore
 from .timing import Row, row, seconds_of
 from .workload import Workload
 
@@ -24,7 +26,7 @@ def time_attribution(work: Workload) -> list[Row]:
 
 def _time_head(work: Workload, head: str) -> list[Row]:
     run_dir, data = Path(work.cold_run(head).result["run_dir"]), work.data
-    system = restore(run_dir, {"device": work.config.device}, trust=False).learner.system
+    downstream = cast(Any, restore(run_dir, {"device": work.config.device}, trust=False)).model
     say(f"Timing attribution through the {head} head.")
     rows = data.rows("dev")
     rows = rows[data.labels[data.windows.clip[rows]] >= 0]
@@ -35,9 +37,10 @@ def _time_head(work: Workload, head: str) -> list[Row]:
 
     def ours() -> None:
         arrays, ids = [wave.numpy() for wave in waves], list(data.windows.clip_ids(rows))
-        states = States.of(encode(work.upstream, arrays, system.indices, ids), system.indices)
-        terms = gradients.terms_of(system, states.select(system.indices, system.norm))
-        integrals.append(gradients.over_states(system, terms, states.lengths, labels))
+        states = States.of(
+            encode(work.upstream, arrays, downstream.indices, ids), downstream.indices
+        )
+        integrals.append(gradients.over_states(downstream, Classification(data), states, labels))
 
     model, extractor = work.load_in_transformers()
     model.requires_grad_(False)
@@ -47,7 +50,7 @@ def _time_head(work: Workload, head: str) -> list[Row]:
 
     def whole_model(batch: Tensor) -> Tensor:
         states = torch.stack(model(batch, output_hidden_states=True).hidden_states, dim=1)
-        return system(States.of(list(layer(states)), system.indices))
+        return downstream(States.of(list(layer(states)), downstream.indices))
 
     def theirs(num_steps: int) -> None:
         LayerIntegratedGradients(whole_model, layer).attribute(
@@ -57,7 +60,7 @@ def _time_head(work: Workload, head: str) -> list[Row]:
             internal_batch_size=_CAPTUM_BATCH,
         )
 
-    with gradients.exact(system):
+    with gradients.exact(downstream):
         speed = sum(map(len, waves)) / SAMPLE_RATE / seconds_of(ours)
         their_seconds = {n: seconds_of(theirs, n) for n in (_CAPTUM_STEPS, integrals[0].num_steps)}
     method = (

@@ -16,12 +16,13 @@ from ... import upstreams
 from ..._utils.memory import keep_freed_memory, watched_memory
 from ..._utils.progress import duration, say
 from ...tasks.audio import SAMPLE_RATE
+from ...tasks.protocol.task_data import TaskData
 from ...upstreams.checkpoint import TRAINING_OVERRIDES, quiet
 from ...upstreams.seeding import seeded
 from ...upstreams.sources.s3prl_shim import import_hub
 from ..config.resolution import resolve
 from ..features.states import States
-from ..heads import ctc, ecapa, head_of, linear
+from ..heads import ctc, ecapa, linear
 from ..training.learner import Learner
 from .timing import Row, row, seconds_of
 from .workload import Workload
@@ -62,7 +63,7 @@ def time_finetuning(work: Workload) -> list[Row]:
     say("Timing steps of full finetuning.")
     batches, num_classes = _sorted_batches(work, _FINETUNED_BATCHES), len(work.data.languages)
     builders = (
-        partial(_lidbench_step, work.settings, work.device, num_classes),
+        partial(_lidbench_step, work.settings, work.device, work.data.facts),
         partial(_s3prl_step, work.checkpoint, work.device, num_classes, "linear", frozen=False),
     )
     costs = []
@@ -107,16 +108,16 @@ def _seconds_and_gigabytes(
     return seconds / len(batches), (max(on_gpus, default=0) or resident_bytes()) / 1e9
 
 
-def _lidbench_step(settings: dict[str, Any], device: torch.device, num_classes: int) -> Step:
+def _lidbench_step(settings: dict[str, Any], device: torch.device, facts: dict) -> Step:
     keep_freed_memory()
     config = resolve(settings | {"tuning": "full", "train.warmup_epochs": "0"})
     upstream = upstreams.load(config.upstream, config.precision, str(device))
-    learner = Learner(config, head_of(config), upstream, num_classes)
+    learner = Learner(config, upstream, TaskData.without_clips(facts, None))
     learner.set_mode(training=True)
 
     def step(waves: list[Tensor]) -> None:
-        system = learner.system
-        logits = system(States.of(upstream(waves, system.indices), system.indices))
+        model = learner.downstream
+        logits = model(States.of(upstream(waves, model.indices), model.indices))
         logits.log_softmax(dim=1)[:, 0].mean().neg().backward()
         learner.update()
 

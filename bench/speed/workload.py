@@ -20,7 +20,7 @@ from ...upstreams.fast.whisper import PackedWhisper
 from ...upstreams.sources.hub import on_disk
 from ...upstreams.sources.located import UnavailableError
 from ..config.resolution import resolve
-from ..training.ranks import choose_device
+from ..ranks import choose_device
 from .stand_ins import ARCHITECTURES, save_stand_in
 from .timing import run_lidbench
 

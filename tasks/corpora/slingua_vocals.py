@@ -9,10 +9,10 @@ import msgspec
 import polars as pl
 
 from ... import UserError
-from ..._utils.checksums import read_intact, write_cache
+from ..._utils.checksums import cached
 from ..._utils.files import digest
 from .common import file_stamp
-from .output import shared_files
+from .output import default_files_folder
 
 _SCHEMA = {"id": pl.String, "vocals": pl.List(pl.List(pl.Float64))}
 # Window edges are written as floats, so neighbours may miss each other by a rounding error.
@@ -37,11 +37,8 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     path = next((path for path in candidates if path.is_file()), None)
     if path is None:
         return pl.DataFrame(schema=_SCHEMA)
-    stored = shared_files() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
-    if not (kept := read_intact(stored)):
-        _parse(path, threshold).write_parquet(buffer := io.BytesIO())
-        write_cache(stored, kept := buffer.getvalue())
-    every_song = pl.read_parquet(kept)
+    stored = default_files_folder() / "vocals" / f"{digest([file_stamp(path), threshold])}.parquet"
+    every_song = pl.read_parquet(cached(stored, lambda: _spans_as_parquet(path, threshold)))
     songs = every_song.filter(pl.col("id").is_in(list(videos)))
     if songs.is_empty():
         example = f" (the first is '{every_song['id'][0]}')" if len(every_song) else ""
@@ -52,34 +49,31 @@ def vocal_spans(folder: Path, videos: set[str], threshold: float) -> pl.DataFram
     return songs
 
 
-def _parse(path: Path, threshold: float) -> pl.DataFrame:
-    # The file can pass a gigabyte: it is mapped, and one song at a time becomes Python objects.
-    decoder, key = msgspec.json.Decoder(_Song), None
+def _spans_as_parquet(path: Path, threshold: float) -> bytes:
+    import pyarrow as pa  # polars converts nested Python lists one by one
+    import pyarrow.parquet as pq
+
+    # The file can pass a gigabyte, so it is mapped and parsed one song at a time.
+    decoder, key, spans = msgspec.json.Decoder(_Song), None, {}
     try:
         with path.open("rb") as file:
             text = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        skip = len(codecs.BOM_UTF8) if text[:3] == codecs.BOM_UTF8 else 0
-        spans = {}
-        for key, song in msgspec.json.decode(text[skip:], type=dict[str, msgspec.Raw]).items():
+        text = text[3:] if text[:3] == codecs.BOM_UTF8 else text
+        for key, song in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
             video = key if len(key) == 11 else key.removesuffix("_16k")
-            spans[video] = _merged(decoder.decode(song).aed, threshold)
+            spans[video] = _merge_windows(decoder.decode(song).aed, threshold)
     except (msgspec.DecodeError, ValueError) as error:
         place = f" at '{key}'" if key else ""
         raise UserError(
             f"{path} is not Slingua's event metadata{place} ({error}). Download it again."
         ) from error
-    # Built flat, because polars converts nested Python lists one by one.
-    flat = [(video, *span) for video, found in spans.items() for span in found]
-    schema = {"id": pl.String, "start": pl.Float64, "end": pl.Float64}
-    sung = pl.DataFrame(flat, schema, orient="row").group_by("id")
-    return (
-        pl.DataFrame({"id": list(spans)}, {"id": pl.String})
-        .join(sung.agg(vocals=pl.concat_list("start", "end")), on="id", how="left")
-        .with_columns(pl.col("vocals").fill_null([]))
-    )
+    vocals = pa.array(spans.values(), pa.list_(pa.list_(pa.float64())))
+    table = pa.table({"id": pa.array(list(spans), pa.string()), "vocals": vocals})
+    pq.write_table(table, parquet := io.BytesIO())
+    return parquet.getvalue()
 
 
-def _merged(windows: list[_Window], threshold: float) -> list[list[float]]:
+def _merge_windows(windows: list[_Window], threshold: float) -> list[list[float]]:
     spans: list[list[float]] = []
     for start, end in sorted(w.timestamp for w in windows if w.pred[0] >= threshold):
         if spans and start <= spans[-1][1] + _TOUCHING_SECONDS:

@@ -1,4 +1,4 @@
-"""Windows: the stretches of audio that an upstream sees, cut before it so all feeds agree."""
+"""Windows: the segments of clips that an upstream is given, the same for every feed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Windows:
         return cls.clean(clips, cover(clips.with_row_index("clip"), max_seconds))
 
     def with_copies(self, rows: np.ndarray, copies: "Copies") -> "Windows":
-        """These windows in their places, followed by every copy of those in `rows`."""
+        """These windows, followed by every augmented copy of those in `rows`."""
         numbers = np.arange(len(copies.names), dtype=np.int8)
         original = np.concatenate([np.arange(len(self)), np.tile(rows, len(numbers))])
         cuts = self.clip[original], self.start_sample[original], self.end_sample[original]
@@ -57,22 +57,18 @@ class Windows:
 
     @cached_property
     def num_samples(self) -> np.ndarray:
-        """As `read` returns them."""
+        """Each window's length after any speed perturbation."""
         counts, is_copy = self.end_sample - self.start_sample, ~self.is_clean
         if self.copies:
             counts[is_copy] = self.copies.num_samples(self.copy[is_copy], counts[is_copy])
         return counts
 
     @cached_property
-    def _paths(self) -> list[str]:
-        return self.clips["path"].to_list()
-
-    @cached_property
-    def _contents(self) -> list[str]:
-        return self.clips["content"].to_list()
+    def _files(self) -> list[tuple[str, str]]:
+        return self.clips.select("path", "content").rows()
 
     def keys(self) -> pl.DataFrame:
-        """Equal keys mean equal samples. A clean window's is the same with or without copies."""
+        """Each window's cache key: its audio's fingerprint and span, and its augmentation."""
         content = self.clips["content"].gather(self.clip)
         if self.copies:
             suffixes = pl.Series(["", *(f"+{key}" for key in self.copies.keys)])
@@ -84,12 +80,13 @@ class Windows:
         return [self._read(row) for row in rows]
 
     def _read(self, row: int) -> np.ndarray:
-        clip, start, end = self.clip[row], int(self.start_sample[row]), int(self.end_sample[row])
-        wave = audio.read(self._paths[clip], start, end)
-        check_unchanged(self._paths[clip], self._contents[clip])
+        path, content = self._files[self.clip[row]]
+        start, end = int(self.start_sample[row]), int(self.end_sample[row])
+        wave = audio.read(path, start, end)
+        check_unchanged(path, content)
         if self.copies is None or self.copy[row] == CLEAN:
             return wave
-        return self.copies.make(self.copy[row], wave, Span(self._contents[clip], start, end))
+        return self.copies.make(self.copy[row], wave, Span(content, start, end))
 
     def clip_ids(self, rows: np.ndarray) -> pl.Series:
         return self.clips["id"].gather(self.clip[rows])
@@ -107,6 +104,7 @@ Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def cover(spans: pl.DataFrame, max_seconds: float) -> Cuts:
+    """Cut each span into the fewest equal windows of at most `max_seconds`."""
     clip, start, end = _columns(spans, "clip", "start_sample", "end_sample")
     counts = -((start - end) // round(max_seconds * SAMPLE_RATE))
     span, position = _expand(counts)

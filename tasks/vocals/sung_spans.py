@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from ..._utils.checksums import read_intact, write_cache
+from ..._utils.checksums import cached
 from ..._utils.files import digest
 from ..._utils.progress import progress
 from ..._utils.threads import map_ahead, num_cores
@@ -29,8 +29,8 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
     """
     absent = {name: None for name in ("vocals", "words") if name not in songs.columns}
     songs = songs.with_columns(**absent).cast({"vocals": _SPANS})
-    bare = songs.filter(pl.col("vocals").is_null())
-    timed, unannotated = (bare.filter(pl.col("words").is_null() == null) for null in (False, True))
+    unknown = songs.filter(pl.col("vocals").is_null())
+    timed, unannotated = unknown.drop_nulls("words"), unknown.filter(pl.col("words").is_null())
     spans = pl.concat(
         [
             songs.filter(pl.col("vocals").is_not_null()),
@@ -39,7 +39,7 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
         ]
     )
     bounds = ["clip", "start_sample", "end_sample"]
-    spans = _merged(spans.select(*bounds, "vocals"), bounds)
+    spans = _merge_into_phrases(spans.select(*bounds, "vocals"), bounds)
     silent = songs.select(bounds).join(spans, on="clip", how="anti")
     whole = silent.with_columns(first="start_sample", last="end_sample")
 
@@ -51,7 +51,7 @@ def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list
     return pl.concat([spans, whole]).sort("clip", "first"), notes
 
 
-def _merged(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
+def _merge_into_phrases(songs: pl.DataFrame, bounds: list[str]) -> pl.DataFrame:
     first, last = (
         (pl.col("vocals").list.get(side) * SAMPLE_RATE)
         .clip("start_sample", "end_sample")
@@ -78,18 +78,17 @@ def _detect(songs: pl.DataFrame, cache_dir: Path) -> list[list[list[float]]]:
     pieces = Windows.covering(songs.drop("clip"), _DETECTOR_PIECE_SECONDS)
     keys = pieces.keys()
 
-    def detect(row: int) -> list[list[float]]:
-        path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
-        if kept := read_intact(path):
-            return json.loads(kept)
+    def detect(row: int) -> bytes:
         found = np.array(detect_vocals(*pieces.read([row])), float).reshape(-1, 2)
-        sung = (found + pieces.start_sample[row] / SAMPLE_RATE).tolist()
-        write_cache(path, json.dumps(sung).encode())
-        return sung
+        return json.dumps((found + pieces.start_sample[row] / SAMPLE_RATE).tolist()).encode()
+
+    def detect_once(row: int) -> list[list[float]]:
+        path = cache_dir / "vocals" / f"{digest([DETECTOR, *keys.row(row)])}.json"
+        return json.loads(cached(path, lambda: detect(row)))
 
     spans: list[list[list[float]]] = [[] for _ in range(len(songs))]
     with progress("Finding vocals", len(pieces)) as advance:
-        for row, found in enumerate(map_ahead(detect, range(len(pieces)), num_cores())):
+        for row, found in enumerate(map_ahead(detect_once, range(len(pieces)), num_cores())):
             spans[pieces.clip[row]] += found
             advance(1)
     return spans

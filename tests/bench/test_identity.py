@@ -286,7 +286,7 @@ def test_a_store_of_more_states_is_topped_up(tmp_path, seen):
     run(keys, data=write_rows(tmp_path / "most.csv", rows[2:]))
     seen()
     run(keys, data=write_rows(tmp_path / "all.csv", rows), layers=1)
-    assert (len(seen()), len(space.holdings(tmp_path / "home"))) == (2, 1)
+    assert (len(seen()), len(space.list_stores(tmp_path / "home"))) == (2, 1)
 
 
 def test_a_fitted_plugin_head_takes_the_last_state(toy):

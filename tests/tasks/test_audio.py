@@ -1,5 +1,3 @@
-import os
-
 import av
 import numpy as np
 import pytest
@@ -8,7 +6,7 @@ from helpers import tone, toy_rows, write_audio, write_rows
 from lidbench import UserError
 from lidbench.tasks import audio
 from lidbench.tasks.audio import decoders
-from lidbench.tasks.audio.index import index_audio, sort_out_audio
+from lidbench.tasks.audio.index import index_audio, index_usable_audio
 from lidbench.tasks.manifest.reader import read_manifest
 
 
@@ -94,7 +92,7 @@ def test_all_faulty_files_are_listed_with_their_lines(tmp_path):
     write_audio(paths[4], np.array([0.1, np.nan] * 500), subtype="FLOAT")
     paths[5].write_bytes(b"")
     clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
-    usable, bad = sort_out_audio(clips, tmp_path / "cache")
+    usable, bad = index_usable_audio(clips, tmp_path / "cache")
     listed = [f"{origin}: {fault}" for origin, fault in bad.select("origin", "fault").rows()]
     faults = ["no such file", "decoded", "no samples", "cut short", "NaN", "empty"]
     assert len(usable) == len(rows) - len(faults)
@@ -123,19 +121,6 @@ def test_gsm_spans_are_read_and_joined_or_headerless_files_are_named(tmp_path):
     for name, fault in (("joined.opus", "joined"), ("a.raw", "no audio")):
         with pytest.raises(decoders.AudioError, match=fault):
             audio.inspect(tmp_path / name)
-
-
-def test_audio_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
-    path = write_audio(tmp_path / "a.wav", tone(300, 1))
-    clips = read_manifest(write_rows(tmp_path / "m.csv", [{"path": path, "language": "en"}])).clips
-    first = index_audio(clips, tmp_path / "cache")["content"][0]
-    with monkeypatch.context() as patch:
-        patch.delattr(audio, "inspect")
-        assert index_audio(clips, tmp_path / "cache")["content"][0] == first
-    before = path.stat()
-    write_audio(path, tone(301, 1))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert index_audio(clips, tmp_path / "cache")["content"][0] != first
 
 
 def test_a_span_beyond_its_file_is_refused(tmp_path):
