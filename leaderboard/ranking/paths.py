@@ -4,7 +4,7 @@ import re
 
 from ..record.schema import Result
 
-_HAS_FOLDER = re.compile(r"(?:^|[:+=])(?:(?:/+[^/]+|~[^/]*|\.\.)/+[\w.]|\\)")
+_HAS_FOLDER = re.compile(r"(?:^|[:=]|(?<!\+)\+)(?:(?:/+[^/]+|~[^/]*|\.\.)/+[\w.]|\\)")
 
 
 def file_name(text: str) -> str:

@@ -61,9 +61,10 @@ def to_rows(runs: Sequence[Run]) -> list[Row]:
     runs = sorted(runs, key=lambda run: run.result["created"])
     identities = {}
     for folders in grouped(runs, lambda r: (benchmark_key(r.result), *_system_keys(r))).values():
-        # One system's folders may describe it differently, such as before and after `select=`.
-        latest = max(folders[::-1], key=lambda run: bool(run.result["config"].get("candidates")))
-        identities |= dict.fromkeys(folders, _identity(latest))
+        # One system's folders may describe it differently: one in a selection decides, or else
+        # the oldest, so that a new folder never takes a seed out of its row.
+        telling = max(folders, key=lambda run: bool(run.result["config"].get("candidates")))
+        identities |= dict.fromkeys(folders, _identity(telling))
     variants = _variants(runs, lambda run: (identities[run], _upstream_key(run.result)))
     front_ends = _front_end_names(runs)
 

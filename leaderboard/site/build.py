@@ -53,8 +53,8 @@ class Site:
 def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) -> Site:
     """Rank the runs under `folders` and bring the site in `out` up to date."""
     board = load_board(folders)
-    score = overall(board)
-    exports = export_files(board, score)
+    score, ranked = overall(board), ranked_rows(board)
+    exports = export_files(board, ranked, score)
     with site_folder(out) as folder:
         folder.refuse_foreign(["index.html", "published.html", *exports])
         for name, text in exports.items():
@@ -79,8 +79,7 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
                 )
                 folder.write(f"task-{benchmark.id}.html", page)
         page = folder.write("index.html", partial(str, text))
-    skipped = list(board.skipped.values())
-    return Site(page.absolute(), skipped, ranked_rows(board), ml_superb, baselines(board))
+    return Site(page.absolute(), list(board.skipped.values()), ranked, ml_superb, baselines(board))
 
 
 def _write_figures(

@@ -82,11 +82,12 @@ def _run_command(result: Result, *added: str) -> str:
     settings = result["system"]["settings"] | result["system"]["chosen_on_dev"]
     # The rest of a setting's group is given too: a neutral value may override a task's default.
     groups = _INPUT_KEYS | {key.partition(".")[0] for key in settings}
+    groups -= set() if "history" in result.get("training", {}) else {"train"}
     words = [
         key_and_value(f"{key}={setting_text(value)}")
         for key, value in (flat_config(result["config"]) | settings).items()
         if value is not None
-        and key.partition(".")[0] in groups
+        and (key in settings or key.partition(".")[0] in groups)
         and re.fullmatch(r"[a-z][a-z_]*(\.[\w-]+)?", key)  # not `--trust`, nor `Slurm.setup`
     ]
     lines = ["lidbench run"]

@@ -48,9 +48,10 @@ def baselines(board: Board) -> list[dict[str, Any]]:
     ]
 
 
-def export_files(board: Board, overall: Overall | None) -> dict[str, str]:
-    """The text of each export, by file name."""
-    rows = ranked_rows(board)
+def export_files(
+    board: Board, rows: list[dict[str, Any]], overall: Overall | None
+) -> dict[str, str]:
+    """The text of each export, by file name. `rows` are the board's `ranked_rows`."""
     document = {"rows": rows, "overall": overall and asdict(overall), "baselines": baselines(board)}
     tables = list(_tables(board, overall))
     markdown, latex = ("\n".join(starmap(write, tables)) for write in (_markdown, _latex))

@@ -57,13 +57,18 @@ def test_a_split_added_to_one_system_changes_nothing_else(tmp_path, extended):
 def test_a_format_1_folder_and_a_newer_one_are_one_row(tmp_path):
     old = shutil.copytree(FIXTURES / "format-1" / "linear", tmp_path / "runs" / "old")
     result, table = storage.read_result(old), storage.read_scores(old, "test")
-    result |= {"format": 2, "metrics": {"radio": result["metrics"]["test"]}}
+    second = result | {"format": 2, "config": result["config"] | {"seed": 7}}
+    second["system"] = result["system"] | {"key": "of another seed"}
+    tables = {split: storage.read_scores(old, split) for split in result["metrics"]}
+    storage.write_run(tmp_path / "runs" / "second", second, tables)
+    result |= {"format": 2, "created": "2099", "metrics": {"radio": result["metrics"]["test"]}}
     result["data"]["splits"]["radio"] = result["data"]["splits"]["test"]
     result["data"]["sung_windows"] = "a fact that format 1 did not record"
     result["system"]["signatures"] = {"upstream": [1.0]}
     storage.write_run(tmp_path / "runs" / "new", result, {"radio": table})
     site = build_site([tmp_path / "runs"], tmp_path / "site")
-    assert {"test", "radio"} <= {row["split"] for row in site.rows}
+    seeds = {row["split"]: row["seeds"] for row in site.rows}
+    assert (seeds["test"], seeds["radio"]) == (2, 1)
     assert len(row_pages(site)) == 1
 
 
