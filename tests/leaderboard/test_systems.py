@@ -73,7 +73,7 @@ def test_a_format_1_folder_and_a_newer_one_are_one_row(tmp_path):
 
 
 def test_a_copy_from_before_select_joins_the_selection(tmp_path):
-    make_run(tmp_path, "a", 3)
+    make_run(tmp_path, "a", 3, facts={"created": "2025"})
     for name, skill in (("a", 3), ("b", 1)):
         make_run(tmp_path, name, skill, candidates=["a", "b"])
     assert placed(tmp_path) == [("test", "a", 1)]
