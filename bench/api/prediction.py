@@ -14,7 +14,7 @@ from ...leaderboard.ranking.runs import read_checked_result
 from ...leaderboard.record import layout
 from ...leaderboard.record.schema import MemberFacts
 from ...tasks import audio
-from ...tasks.audio.index import BAD_AUDIO, sort_out_audio
+from ...tasks.audio.index import BAD_AUDIO, index_usable_audio
 from ...tasks.manifest.reader import COLUMNS
 from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS
 from ...tasks.protocol.windows import Windows
@@ -134,7 +134,7 @@ def index_files(paths: list[Path], cache_dir: Path) -> pl.DataFrame:
     names = [str(path) for path in paths]
     clips = pl.DataFrame({"id": names, "path": [str(path.absolute()) for path in paths]})
     empty = {name: pl.lit(None, pl.Float64) for name in COLUMNS if name not in clips.columns}
-    clips, bad = sort_out_audio(clips.with_columns(origin="id", **empty), cache_dir)
+    clips, bad = index_usable_audio(clips.with_columns(origin="id", **empty), cache_dir)
     if not bad.is_empty():
         raise UserError.listing(BAD_AUDIO, bad["fault"].to_list(), "Fix them, or leave them out.")
     return clips

@@ -22,7 +22,7 @@ def info(keys: Keys = None, as_json: Json = False) -> None:
     from ..features import space
 
     folder, _ = _settings(keys, ["cache.dir"])
-    report(lambda: _summary(folder, space.holdings(folder)), as_json, partial(_show, "In"))
+    report(lambda: _summary(folder, space.list_stores(folder)), as_json, partial(_show, "In"))
 
 
 @app.command()

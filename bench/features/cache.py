@@ -104,7 +104,7 @@ class FeatureCache(ExitStack):
     def _stores_holding(self, need: Need) -> list[Store]:
         return [
             Store(folder, facts)
-            for folder, facts, *_ in space.holdings(self._cache_dir)
+            for folder, facts, *_ in space.list_stores(self._cache_dir)
             if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
             and set(need.indices) <= set(facts["states"])
             and same_probe(folder / space.PROBE_FILE, self._upstream, _PROBE_TOLERANCE)

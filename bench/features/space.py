@@ -74,7 +74,7 @@ def create(cache_dir: Path, facts: dict[str, Any]) -> Path:
     return folder
 
 
-def holdings(cache_dir: Path) -> list[StoreInfo]:
+def list_stores(cache_dir: Path) -> list[StoreInfo]:
     """The stores that lidbench wrote, least recently used first."""
     found = []
     for marker in (cache_dir / "features").glob(f"*/{_MARKER_FILE}"):
@@ -145,7 +145,7 @@ def reserve(folder: Path, total_bytes: int) -> None:
 def make_room(cache_dir: Path, new_bytes: int, max_bytes: float, keep: Path | None) -> bool:
     """Evict idle stores, oldest first, until `new_bytes` fit. If they cannot, evict nothing."""
     idle, used_bytes, promised_bytes = [], 0, 0
-    for store in holdings(cache_dir):
+    for store in list_stores(cache_dir):
         used_bytes += store.num_bytes
         if store.folder == keep:
             continue
@@ -168,10 +168,10 @@ def make_room(cache_dir: Path, new_bytes: int, max_bytes: float, keep: Path | No
 
 def prune(cache_dir: Path, keep_bytes: float = 0) -> list[StoreInfo]:
     """Remove stores that no running process uses, oldest first, down to `keep_bytes`."""
-    if not holdings(cache_dir):
+    if not list_stores(cache_dir):
         return []  # without leaving a lock in a folder that may be no cache at all
     with lock(cache_dir):
-        stores, removed = holdings(cache_dir), []
+        stores, removed = list_stores(cache_dir), []
         total_bytes = sum(store.num_bytes for store in stores)
         for store in stores:
             is_idle = is_writable(store.folder) and not in_use(store.folder, pins=False)

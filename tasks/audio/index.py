@@ -34,12 +34,12 @@ def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.Data
     paths = clips["path"].unique()
     bad = _with_faults(clips, {path: fault for path in paths if (fault := missing_or_empty(path))})
     if bad.is_empty():
-        clips, bad = sort_out_audio(clips, cache_dir)
+        clips, bad = index_usable_audio(clips, cache_dir)
     refuse(bad, BAD_AUDIO, FIX_AUDIO + hint, show="fault")
     return clips
 
 
-def sort_out_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
+def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Like `index_audio`, but returns the unusable clips second, with a `fault` column."""
     paths = clips["path"].unique().sort().to_list()
     stamps = list(map(stamp, paths))

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from ... import UserError
-from ..audio.index import BAD_AUDIO, FIX_AUDIO, sort_out_audio
+from ..audio.index import BAD_AUDIO, FIX_AUDIO, index_usable_audio
 from ..corpora import open_corpus
 from .audit import audit
 from .facts import data_facts, split_facts
@@ -18,7 +18,7 @@ def check_corpus(source: str, cache_dir: Path, skip_bad_audio: bool = False) -> 
     """The facts that a run would record, and `bad_audio`. Test sets and songs are welcome too."""
     corpus, ledger = open_corpus(source), Ledger(cache_dir, skip_bad_audio)
     ledger.enter(corpus)
-    clips, bad = sort_out_audio(corpus.clips, cache_dir)
+    clips, bad = index_usable_audio(corpus.clips, cache_dir)
     listed = bad.select(pl.format("{}: {}", "origin", "fault")).to_series().to_list()
     if listed and not skip_bad_audio:
         hint = "To do without them, add --skip-bad-audio here and skip_bad_audio=true to a run."

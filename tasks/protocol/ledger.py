@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..audio.index import index_audio, sort_out_audio
+from ..audio.index import index_audio, index_usable_audio
 from ..manifest.reader import Corpus
 
 _SKIP_HINT = " To run without them, add skip_bad_audio=true."
@@ -36,7 +36,7 @@ class Ledger:
         """Index the clips' audio. What is bad stops the run or, if so asked, is counted."""
         if not self.skips_bad_audio:
             return index_audio(clips, self.cache_dir, _SKIP_HINT)
-        usable, bad = sort_out_audio(clips, self.cache_dir)
+        usable, bad = index_usable_audio(clips, self.cache_dir)
         self.count_bad(usable, bad)
         return usable
 

@@ -225,14 +225,14 @@ def test_a_read_only_cache_serves_what_it_has_and_the_rest_is_fed_live(toy, tmp_
 
 def test_another_user_store_is_read_but_neither_filled_nor_removed(toy, tmp_path, seen):
     run(QUICK, data=toy)
-    (theirs,) = space.holdings(home())
+    (theirs,) = space.list_stores(home())
     seen()
     with read_only(theirs.folder):
         assert (run(QUICK, data=toy, seed=2)["training"]["feed"], seen()) == ("frames", [])
         other = run(QUICK, data=toy_manifest(tmp_path / "other", seconds=0.4))
         assert other["training"]["feed"] == "frames"
         assert len(space.prune(home())) == 1
-    assert space.holdings(home()) == [theirs]
+    assert space.list_stores(home()) == [theirs]
 
 
 def test_finished_runs_are_had_from_a_read_only_folder(toy):
@@ -297,7 +297,7 @@ def test_a_plugin_that_changed_through_a_file_is_neither_resumed_nor_returned(to
 def test_prune_removes_nothing_of_the_user(toy, tmp_path):
     assert (space.prune(tmp_path / "none"), (tmp_path / "none").exists()) == ([], False)
     run(QUICK, data=toy)
-    ((folder, *_),) = space.holdings(home())
+    ((folder, *_),) = space.list_stores(home())
     backup = shutil.copytree(folder, f"{folder}-backup")
     moved = shutil.copytree(folder, tmp_path / "moved")
     folder.with_name(folder.name[:-8] + "0" * 8).symlink_to(moved)

@@ -147,17 +147,17 @@ def test_frames_that_do_not_fit_are_fed_live_to_the_same_scores(toy):
 def test_the_budget_evicts_the_oldest_idle_store_and_prune_spares_foreign_files(toy):
     keys = QUICK | {"data": toy, "head": spy("Dropped"), "train.epochs": 1}
     run(keys)
-    (first,) = space.holdings(home())
-    budget = {"max_gb": 1.1 * first.bytes / 1e9}
+    (first,) = space.list_stores(home())
+    budget = {"max_gb": 1.1 * first.num_bytes / 1e9}
     with space.lease(first.folder):
         assert run(keys, upstream="fbank", cache=budget)["training"]["feed"] == "live"
         assert space.prune(home()) == []
-    run(keys, upstream=spy("OneVector"), cache={"max_gb": first.bytes / 1e9})
-    assert [holding.facts["upstream"] for holding in space.holdings(home())] == ["OneVector"]
+    run(keys, upstream=spy("OneVector"), cache={"max_gb": first.num_bytes / 1e9})
+    assert [holding.facts["upstream"] for holding in space.list_stores(home())] == ["OneVector"]
 
     foreign = write_audio(home() / "features" / "mine" / "a.wav", tone(300, 0.1))
     assert len(space.prune(home())) == 1
-    assert (space.holdings(home()), foreign.exists()) == ([], True)
+    assert (space.list_stores(home()), foreign.exists()) == ([], True)
 
 
 def test_non_finite_states_name_the_clip_and_state_and_are_not_stored(toy):

@@ -133,7 +133,7 @@ def test_registered_classes_reach_several_workers_and_dev_picks_among_them(toy):
     outcome = sweep(QUICK, data=toy, upstream="mute,loud", seed="1,2", select="upstream", workers=2)
     assert len(outcome["runs"]) == 4
     assert [(row["upstream"], row["seeds"]) for row in outcome["rankings"]] == [("loud", 2)]
-    assert not any(space.in_use(holding.folder) for holding in space.holdings(home()))
+    assert not any(space.in_use(holding.folder) for holding in space.list_stores(home()))
 
 
 def test_dry_run_and_fetch_only_train_nothing(toy, seen, monkeypatch):
@@ -150,7 +150,7 @@ def test_dry_run_and_fetch_only_train_nothing(toy, seen, monkeypatch):
     assert not Path("runs").exists()
 
     fetched = sweep(QUICK, data=toy, fetch_only=True)
-    assert (len(fetched["pending"]), fetched["runs"], seen(), space.holdings(home())) == (
+    assert (len(fetched["pending"]), fetched["runs"], seen(), space.list_stores(home())) == (
         1,
         [],
         [],

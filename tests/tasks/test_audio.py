@@ -6,7 +6,7 @@ from helpers import tone, toy_rows, write_audio, write_rows
 from lidbench import UserError
 from lidbench.tasks import audio
 from lidbench.tasks.audio import decoders
-from lidbench.tasks.audio.index import index_audio, sort_out_audio
+from lidbench.tasks.audio.index import index_audio, index_usable_audio
 from lidbench.tasks.manifest.reader import read_manifest
 
 
@@ -92,7 +92,7 @@ def test_all_faulty_files_are_listed_with_their_lines(tmp_path):
     write_audio(paths[4], np.array([0.1, np.nan] * 500), subtype="FLOAT")
     paths[5].write_bytes(b"")
     clips = read_manifest(write_rows(tmp_path / "m.csv", rows)).clips
-    usable, bad = sort_out_audio(clips, tmp_path / "cache")
+    usable, bad = index_usable_audio(clips, tmp_path / "cache")
     listed = [f"{origin}: {fault}" for origin, fault in bad.select("origin", "fault").rows()]
     faults = ["no such file", "decoded", "no samples", "cut short", "NaN", "empty"]
     assert len(usable) == len(rows) - len(faults)
