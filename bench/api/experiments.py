@@ -78,7 +78,7 @@ def sweep(
     """Run a grid of cells and write its leaderboard. Lists and comma lists are the axes.
 
     Gives `runs` (their results), `failed`, `pending` (still on Slurm), `left_out`,
-    `rankings`, `baselines`, `ml_superb` (its figures and scores) and `leaderboard` (the page's path).
+    `rankings`, `baselines`, `ml_superb` and `leaderboard` (the page's path).
     """
     if dry_run and fetch_only:
         raise UserError("Choose either --dry-run or --fetch-only.")

@@ -146,11 +146,13 @@ def make_plan(grid: Grid) -> Plan:
         else:
             cell.selection = {"candidates": candidates if config.candidates else None}
             plan.cells.append(cell)
-    find_runs(plan.cells)
-    first_of: dict[tuple[str, str], Cell] = {}
+    first_of: dict[str, Cell] = {}
     for cell in plan.cells:
-        if (first := first_of.setdefault((cell.key, cell.data["fingerprint"]), cell)) is not cell:
+        first = first_of.setdefault(cell.key, cell)
+        cell.folder_name = first.folder_name
+        if first is not cell and first.data == cell.data:
             say(f"{cell.slot.label} is the same system as {first.slot.label}, so they share a run.")
+    find_runs(plan.cells)
     return plan
 
 

@@ -58,12 +58,15 @@ class Cell:
         rounded = {part: [f"{n:.1e}" for n in own] for part, own in self.signatures.items()}
         return self.key[:12] + digest(rounded)[:4]
 
-    def folders(self) -> Iterator[Path]:
-        """The names that runs of this system get, one after the other."""
+    @cached_property
+    def folder_name(self) -> str:
         card, head = self.config.card, self.config.head_spec.name.rpartition(":")[2]
         name = "-".join(filter(None, [self.config.task, card and card.name, head]))
-        stem = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:100] + f"-{self.key[:12]}"
-        return (Path(self.config.out, stem + f"-{n}" * (n > 1)) for n in count(1))
+        return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:100] + f"-{self.key[:12]}"
+
+    def folders(self) -> Iterator[Path]:
+        """The names that runs of this system get, one after the other."""
+        return (Path(self.config.out, self.folder_name + f"-{n}" * (n > 1)) for n in count(1))
 
     def runs(self) -> list[Result]:
         """The finished runs that hold this system, whatever they were scored on."""

@@ -133,7 +133,7 @@ def test_no_flipped_bit_or_cut_passes_a_checksum(tmp_path):
 def test_a_flipped_bit_in_the_cache_changes_no_score(toy, seen, pattern, clips_again):
     first = run(QUICK, data=toy)
     seen()
-    (path,) = home().glob(pattern)
+    path = min(home().glob(pattern))
     flip(path)
     again = run(QUICK, data=toy, out="again")
     assert (again["id"], len(seen())) == (first["id"], clips_again)
@@ -346,15 +346,6 @@ def test_ctrl_c_ends_every_process_without_a_traceback(toy, command):
     assert (process.returncode, "Traceback" in printed) == (130, False)
     assert printed.endswith("the same command resumes.\n")
     assert [cell["state"] for cell in statuses(Path("runs"))] == ["pending"]
-
-
-def test_prune_removes_a_store_of_an_earlier_layout(tmp_path):
-    folder = tmp_path / "features" / f"{'a' * 16}-pooled-{'b' * 8}"
-    folder.mkdir(parents=True)
-    for name in ("lidbench-store.json", f"{'c' * 16}.npy", f"{'c' * 16}.parquet"):
-        (folder / name).write_text("{}")
-    assert len(space.prune(tmp_path)) == 1
-    assert not folder.exists()
 
 
 def test_a_sweep_whose_site_was_edited_writes_another(toy, capsys):

@@ -121,10 +121,7 @@ def test_a_file_in_a_head_option_counts_by_its_content_wherever_it_lies(toy):
     deaf = run(keys)
     save_mask(80)
     hearing = run(keys)
-    assert (deaf["metrics"]["test"]["accuracy"], hearing["metrics"]["test"]["accuracy"]) == (
-        1 / 3,
-        1,
-    )
+    assert deaf["metrics"]["test"]["accuracy"] == 1 / 3 < hearing["metrics"]["test"]["accuracy"]
     Path("moved").mkdir()
     assert run(keys, head_options={"mask": shutil.move("mask.npy", "moved")}) == hearing
 

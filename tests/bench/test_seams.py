@@ -81,7 +81,8 @@ def test_a_head_may_take_all_states(toy):
     result = run(keys, augmentation={"specaugment": True}, backend="gaussian")
     assert (result["metrics"]["test"]["accuracy"], result["config"]["train"]["lr"]) == (1, 0.05)
     assert "layer_weights" not in result["training"]
-    found = attribute(run(keys)["run_dir"])
+    result = run(keys)
+    found = attribute(result["run_dir"])
     assert np.argmax(found["ablation"]) == np.argmax(found["integrated_gradients"]) == 1
     clip = toy.parent / "eng" / "test0.wav"
     assert attribute(result["run_dir"], audio=clip)["completeness_error"] < 0.01
