@@ -41,8 +41,7 @@ def write_cell(
     if found := departures(config, cell.data.get("is_ml_superb", False)):
         facts["task"]["departures"] = found
     if "upstream" in facts:
-        described = {"fingerprint": cell.upstream_fingerprint} | cell.description["upstream"]
-        facts["upstream"] |= described
+        facts["upstream"] |= cell.description["upstream"]
     cost = Counter(system.cost)
     if source:
         facts |= {key: value for key, value in source.items() if key in ("id", "training")}

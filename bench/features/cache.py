@@ -107,13 +107,8 @@ class FeatureCache(ExitStack):
         return [
             Store(folder, facts)
             for folder, facts, *_ in space.list_stores(self._cache_dir)
-<<<<<<< HEAD
             if (facts.get("key"), facts.get("kind")) == (self._key, spec.kind)
             and set(spec.indices) <= set(facts["states"])
-=======
-            if (facts.get("key"), facts.get("kind")) == (self._key, need.kind)
-            and set(need.indices) <= set(facts["states"])
->>>>>>> helper-d
             and same_probe(folder / space.PROBE_FILE, self._upstream, _PROBE_TOLERANCE)
         ]
 

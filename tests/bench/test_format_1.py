@@ -89,15 +89,26 @@ def test_every_kind_is_ranked_with_its_stored_figures_and_only_true_facts(kinds)
     assert "training" not in found["lyrics"] and "history" not in found["fitted"]["training"]
 
 
-@pytest.mark.parametrize("name", ["fitted", "selected-fbank", "lyrics"])
+@pytest.mark.parametrize("name", ["fitted", "selected-fbank"])
 def test_each_kind_is_found_again_under_any_folder_name(name, kinds):
-    save_recogniser(Path("recogniser"))
-    moved, before = {"upstream": "hf:recogniser"} if name == "lyrics" else {}, contents("runs")
-    again = run(Path("runs", name, "config.yaml"), data=kinds, **moved)
+    before = contents("runs")
+    again = run(Path("runs", name, "config.yaml"), data=kinds)
     stored = storage.read_result(KINDS / name)
     assert (again["id"], again["system"]["key"]) == (stored["id"], stored["system"]["key"])
     assert again["cost"]["training_seconds"] == stored["cost"]["training_seconds"]
     assert before.items() <= contents("runs").items()
+
+
+def test_the_config_of_a_lyrics_run_repeats_it_into_the_same_row(kinds):
+    save_recogniser(Path("recogniser"))
+    again = run("runs/lyrics/config.yaml", data=kinds, upstream="hf:recogniser")
+    stored = storage.read_result(KINDS / "lyrics")["metrics"]["test"]["mean_error"]
+    assert again["metrics"]["test"]["mean_error"] == pytest.approx(stored)
+    rows = build_site([Path("runs")], Path("site")).rows
+    assert [row["seeds"] for row in rows if row["metric"] == "mean_error"] == [1]
+    for folder in ("runs/lyrics", again["run_dir"]):
+        with pytest.raises(UserError, match="tells no languages apart"):
+            predict(folder, CLIP, upstream="hf:recogniser")
 
 
 def test_a_further_test_set_trains_nothing_changes_no_file_and_leaves_one_row(monkeypatch):

@@ -177,8 +177,8 @@ def test_one_vector_a_clip_completes_and_pooled_is_ranked_apart(release):
     ctc = short_run(release, "ml-superb-lid-10min", spy("OneVector"))
     pooled = short_run(release, "ml-superb-lid-10min", spy("OneVector"), head="linear")
     assert "the head is not ctc" in pooled["task"]["departures"]
-    contests = load_board([Path("runs")]).contests
-    assert sorted(contest.result["task"]["decision"] for contest in contests) == ["ctc", "pooled"]
+    benchmarks = load_board([Path("runs")]).benchmarks
+    assert sorted(benchmark.result["task"]["decision"] for benchmark in benchmarks) == ["ctc", "pooled"]
     assert compare(Path(ctc["run_dir"]), Path(pooled["run_dir"]))["test"]["n"] == 6
     with pytest.raises(UserError, match="not trained with CTC"):
         open_recogniser(Path(pooled["run_dir"]), False, {})

@@ -150,19 +150,11 @@ def test_the_budget_evicts_the_oldest_idle_store_and_prune_spares_foreign_files(
     keys = QUICK | {"data": toy, "head": spy("Dropped"), "train.epochs": 1}
     run(keys)
     (first,) = space.list_stores(home())
-<<<<<<< HEAD
     budget = {"max_gb": 1.1 * first.num_bytes / 1e9}
     with space.lease(first.folder):
         assert run(keys, upstream="fbank", cache=budget)["training"]["feed"] == "live"
         assert space.prune(home()) == []
     run(keys, upstream=spy("OneVector"), cache={"max_gb": first.num_bytes / 1e9})
-=======
-    budget = {"max_gb": 1.1 * first.num_bytes / 1e9}
-    with space.lease(first.folder):
-        assert run(keys, upstream="fbank", cache=budget)["training"]["feed"] == "live"
-        assert space.prune(home()) == []
-    run(keys, upstream=spy("OneVector"), cache={"max_gb": first.num_bytes / 1e9})
->>>>>>> helper-d
     assert [holding.facts["upstream"] for holding in space.list_stores(home())] == ["OneVector"]
 
     foreign = write_audio(home() / "features" / "mine" / "a.wav", tone(300, 0.1))

@@ -10,7 +10,8 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks.metrics.error_rates import by_language, ctc_metrics, errors
+from lidbench.tasks.metrics.error_rates import errors
+from lidbench.tasks.metrics import compute_metrics
 from lidbench.tasks.protocol.transcripts import Target
 
 ASR, LID, JOINT = Target(False, True), Target(True, False), Target(True, True)
@@ -59,7 +60,7 @@ def table_of(rows):
         edits, length = errors(JOINT, JOINT.normalise(text), hypothesis)
         records.append(
             {"language": language, "text": text, "output": "".join(tokens), "too_long": False}
-            | {"predicted": predicted, "hypothesis": hypothesis}
+            | {"predicted": predicted, "hypothesis": hypothesis, "reference": JOINT.normalise(text)}
             | {"cer": edits / length, "cer_weight": length}
         )
     return pl.DataFrame(records)
@@ -75,7 +76,7 @@ def test_a_worked_example_in_which_all_metrics_differ():
             ("xyz", "a", ["[eng]", *"BBBB"]),
         ]
     )
-    found = ctc_metrics(table, JOINT, ["cmn", "eng"])
+    found = compute_metrics(table, ["cmn", "eng"])
     assert (found["n"], found["out_of_set"], found["worst_15_cer"]) == (4, 1, None)
     assert found["confusion"]["eng"] == {"eng": 2, "(no tag)": 1}
     expected = {"cer": 5 / 16, "accuracy": 3 / 4, "language_cer": 1 / 8, "language_accuracy": 2 / 3}
@@ -92,13 +93,13 @@ def test_error_rates_match_jiwer(seed):
 
     rows = [(f"l{number % 20}", sentence(1), sentence(0)) for number in range(90)]
     table, (languages, references, hypotheses) = table_of(rows), map(list, zip(*rows, strict=True))
-    assert ctc_metrics(table, ASR, [])["cer"] == pytest.approx(jiwer.cer(references, hypotheses))
+    assert compute_metrics(table.drop("predicted"), [])["cer"] == pytest.approx(jiwer.cer(references, hypotheses))
     phones = np.sum([errors(Target(False, True, "jpn"), *row[1:]) for row in rows], axis=0)
     assert phones[0] / phones[1] == pytest.approx(jiwer.wer(references, hypotheses))
     each = sorted(
         np.mean([jiwer.cer(r, h) for own, r, h in rows if own == name]) for name in set(languages)
     )
-    found = by_language(table, has_tag=False)
+    found = compute_metrics(table.drop("predicted"), [])
     assert [found[name] for name in ("language_cer", "worst_15_cer", "cer_deviation")] == (
         pytest.approx([np.mean(each), np.mean(each[-15:]), statistics.stdev(each)])
     )
