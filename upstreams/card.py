@@ -49,19 +49,19 @@ class Card:
 
     @property
     def has_one_state(self) -> bool:
-        """As far as is known without loading it."""
+        """Whether it is known to have a single state without being loaded."""
         return bool(self.parts) or self.is_signal_processing or self._is_ctc_output
 
     @property
     def stays_unnormed(self) -> bool:
-        """A norm across a frame would mix columns of different meaning, or undo a posterior."""
+        """Whether to skip layer norm, which would mix unlike columns or distort posteriors."""
         if self.parts:
             return len(self.parts) > 1 or any(part.card.stays_unnormed for part in self.parts)
         return self.source == "builtin:mfcc" or self._is_ctc_output
 
     @property
     def has_zero_mean(self) -> bool:
-        """Every clip's mean frame is zero, which leaves a head that pools first nothing."""
+        """Whether every clip's mean frame is zero, so that mean pooling gives nothing."""
         if self.parts:
             return all(part.card.has_zero_mean for part in self.parts)
         return self.source == "builtin:mfcc" and self.options.get("normalise", "none") != "none"
@@ -118,7 +118,7 @@ _OptionsLoader.add_implicit_resolver(
 
 
 def check_switches(name: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """The text `no` would switch an option on."""
+    """Refuse text for a boolean option, where `no` would count as true."""
     for key, value in options.items():
         if isinstance(defaults.get(key), bool) and isinstance(value, str):
             raise UserError(f"The option '{key}: {value}' of {name} is text. Write true or false.")

@@ -1,4 +1,4 @@
-"""Does a module keep the upstream contract? Asked of the module itself, without our guards."""
+"""Checks that a module keeps the upstream contract. They call it directly, not through Upstream."""
 
 import random
 import time
@@ -11,13 +11,21 @@ from torch import Tensor
 
 from .. import UserError
 from .card import Card
-from .contract import SAMPLE_RATE, probe_wave, relative_errors
+from .contract import (
+    BATCH_MATE_TOLERANCE,
+    SAMPLE_RATE,
+    min_samples,
+    probe_wave,
+    relative_errors,
+    shape_fault,
+)
+from .interface import num_parameters
 from .registry import resolve
 from .seeding import seeded
 from .sources import Located, is_plugin, locate
 from .sources.describe import weights_digest
 from .sources.plugin import explain
-from .upstream import BATCH_MATE_TOLERANCE, PRECISIONS, Upstream, min_samples, shape_fault
+from .upstream import PRECISIONS, Upstream
 
 _REPEAT_TOLERANCE = 1e-5
 _TRAINING_PASSES = 30
@@ -36,6 +44,21 @@ class Finding:
 
 class _Fault(Exception):
     """A failed check; the message is its detail."""
+
+
+_Test = Callable[["_Subject"], str]
+# In the order of this file. Train mode comes last, as it may change a module's running statistics.
+_FIXES: dict[_Test, str] = {}
+
+
+def _check(fix: str) -> Callable[[_Test], _Test]:
+    """Declare a check, titled by its function's name, with the advice for when it fails."""
+
+    def declare(test: _Test) -> _Test:
+        _FIXES[test] = fix
+        return test
+
+    return declare
 
 
 def check(name: str, device: str = "cpu", precision: str = "auto") -> list[Finding]:
@@ -58,8 +81,9 @@ def _findings(card: Card, device: str, precision: str) -> list[Finding]:
             subject = _Subject(locate(card), device, precision)
         except (Exception, SystemExit) as error:
             return [Finding("loads", False, _detail(error), "Fix this, then check again.")]
-        findings = [Finding("loads", True, f"{subject.num_parameters:,} parameters")]
-        for title, test, fix in _CHECKS:
+        findings = [Finding("loads", True, f"{num_parameters(subject.module):,} parameters")]
+        for test, fix in _FIXES.items():
+            title = test.__name__.replace("_", " ").strip()
             try:
                 findings.append(Finding(title, True, test(subject)))
             except (Exception, SystemExit) as error:
@@ -79,7 +103,6 @@ class _Subject:
         self.module = located.build()
         self.weights = weights_digest(self.module) if is_plugin(located.card) else None
         self.module.to(device)
-        self.num_parameters = sum(parameter.numel() for parameter in self.module.parameters())
 
     def speech(self, seconds: float = 2.0) -> Tensor:
         samples = max(round(seconds * SAMPLE_RATE), min_samples(self.module))
@@ -103,6 +126,10 @@ def _distance(states: Tensor, reference: Tensor) -> float:
     return float(relative_errors(*finite).max())
 
 
+@_check(
+    "Take a list of 1-D waves and return a list with one (states, frames, width) tensor for each. "
+    "Stack several layers with torch.stack; give a single one its axis with [None]."
+)
 def _shapes(subject: _Subject) -> str:
     (short,), (long,) = subject(subject.speech(1)), subject(wave := subject.speech(3))
     subject(wave, wave)
@@ -117,18 +144,21 @@ def _shapes(subject: _Subject) -> str:
     return f"states: {num_states}; width: {width}; frames: {rate}"
 
 
+@_check("Check that the weights loaded, and clamp what goes into log, sqrt and division.")
 def _finite_values(subject: _Subject) -> str:
     speech = subject.speech()
     _require_finite(subject, {"speech": speech, "clipped speech": (100 * speech).clamp(-1, 1)})
     return "on speech, also when clipped"
 
 
+@_check("Set the module's min_samples to the fewest samples it can take; clips are padded to it.")
 def _short_audio(subject: _Subject) -> str:
     samples = min_samples(subject.module)
     _require_finite(subject, {f"{samples} samples": subject.speech(1)[-samples:]})
     return f"works from {samples} samples; shorter clips are padded to that"
 
 
+@_check("Add a small constant wherever an energy or a deviation meets log, sqrt or division.")
 def _silent_audio(subject: _Subject) -> str:
     silence = torch.zeros_like(subject.speech(1))
     _require_finite(subject, {"silence": silence, "a constant signal": silence + 0.25})
@@ -142,6 +172,10 @@ def _require_finite(subject: _Subject, waves: dict[str, Tensor]) -> None:
             raise _Fault(f"state {int(is_finite.int().argmin())} is NaN or infinite on {title}")
 
 
+@_check(
+    "Apply dropout, dither and masking only if self.training, keep nothing between calls, and give "
+    "a seed to any generator of your own."
+)
 def _determinism(subject: _Subject) -> str:
     wave = subject.speech()
     (first,) = subject(wave)
@@ -157,6 +191,10 @@ def _determinism(subject: _Subject) -> str:
     return "the same clip gives the same states"
 
 
+@_check(
+    "Accept clips of unequal length, take statistics per clip, keep padding away from norms and "
+    "convolutions and cut it off afterwards; or loop over the clips."
+)
 def _batch_mates(subject: _Subject) -> str:
     wave = subject.speech()
     (alone,) = subject(wave)
@@ -178,6 +216,7 @@ def _batch_mates(subject: _Subject) -> str:
     return "a clip's states do not depend on the rest of its batch"
 
 
+@_check("Remove the call that sets the seed, and draw from a torch.Generator of your own.")
 def _global_seeds(subject: _Subject) -> str:
     actions: dict[str, Callable[[], object]] = {"forward": lambda: subject(subject.speech(1))}
     if subject.weights:
@@ -195,6 +234,9 @@ def _global_seeds(subject: _Subject) -> str:
     return "untouched"
 
 
+@_check(
+    "Load weights in __init__ rather than in forward, avoid Python loops over frames, or use a GPU."
+)
 def _speed(subject: _Subject) -> str:
     located = replace(subject.located, build=lambda: subject.module)
     upstream = Upstream(located, subject.precision, subject.device)
@@ -209,6 +251,7 @@ def _speed(subject: _Subject) -> str:
     return detail
 
 
+@_check("Return the same layers for every clip, and set layerdrop to 0.")
 def _stable_states(subject: _Subject) -> str:
     def sizes(wave: Tensor, train: bool = False) -> tuple[int, int]:
         num_states, _, width = subject(wave, train=train)[0].shape
@@ -223,6 +266,10 @@ def _stable_states(subject: _Subject) -> str:
     return f"always {usual[0]}, at any length and in train mode"
 
 
+@_check(
+    "Remove torch.no_grad, detach and trips through numpy from forward, and set any "
+    "feature_grad_mult to 1. Only finetuning needs this."
+)
 def _gradient_flow(subject: _Subject) -> str:
     named = dict(subject.module.named_parameters())
     named = {name: p.requires_grad_() for name, p in named.items() if p.is_floating_point()}
@@ -238,17 +285,17 @@ def _gradient_flow(subject: _Subject) -> str:
     # Checkpoints often keep weights that forward never uses; those need no gradient.
     silent = [name for name, p in named.items() if p.grad is None or not p.grad.any()]
     suspects = silent
-    while suspects and _matter(subject, [named[name] for name in suspects]):
+    while suspects and _affect_states(subject, [named[name] for name in suspects]):
         if len(suspects) == 1:
             raise _Fault(f"{suspects[0]} shapes the states but gets no gradient")
         half = suspects[: len(suspects) // 2]
-        matters = _matter(subject, [named[name] for name in half])
+        matters = _affect_states(subject, [named[name] for name in half])
         suspects = half if matters else suspects[len(half) :]
     return f"reaches all {len(named) - len(silent)} weight tensors in use"
 
 
 @torch.no_grad()
-def _matter(subject: _Subject, parameters: list[Tensor]) -> bool:
+def _affect_states(subject: _Subject, parameters: list[Tensor]) -> bool:
     """Whether nudging these weights moves the states."""
     wave, saved = subject.speech(1), [parameter.clone() for parameter in parameters]
     with seeded(0):
@@ -260,63 +307,3 @@ def _matter(subject: _Subject, parameters: list[Tensor]) -> bool:
     for parameter, value in zip(parameters, saved, strict=True):
         parameter.copy_(value)
     return _distance(after, before) > _REPEAT_TOLERANCE
-
-
-# Train mode comes last, because it may change a module's running statistics.
-_CHECKS: list[tuple[str, Callable[[_Subject], str], str]] = [
-    (
-        "shapes",
-        _shapes,
-        "Take a list of 1-D waves and return a list with one (states, frames, width) tensor for "
-        "each. Stack several layers with torch.stack; give a single one its axis with [None].",
-    ),
-    (
-        "finite values",
-        _finite_values,
-        "Check that the weights loaded, and clamp what goes into log, sqrt and division.",
-    ),
-    (
-        "short audio",
-        _short_audio,
-        "Set the module's min_samples to the fewest samples it can take; clips are padded to it.",
-    ),
-    (
-        "silent audio",
-        _silent_audio,
-        "Add a small constant wherever an energy or a deviation meets log, sqrt or division.",
-    ),
-    (
-        "determinism",
-        _determinism,
-        "Apply dropout, dither and masking only if self.training, keep nothing between calls, "
-        "and give a seed to any generator of your own.",
-    ),
-    (
-        "batch mates",
-        _batch_mates,
-        "Accept clips of unequal length, take statistics per clip, keep padding away from norms "
-        "and convolutions and cut it off afterwards; or loop over the clips.",
-    ),
-    (
-        "global seeds",
-        _global_seeds,
-        "Remove the call that sets the seed, and draw from a torch.Generator of your own.",
-    ),
-    (
-        "speed",
-        _speed,
-        "Load weights in __init__ rather than in forward, avoid Python loops over frames, "
-        "or use a GPU.",
-    ),
-    (
-        "stable states",
-        _stable_states,
-        "Return the same layers for every clip, and set layerdrop to 0.",
-    ),
-    (
-        "gradient flow",
-        _gradient_flow,
-        "Remove torch.no_grad, detach and trips through numpy from forward, and set any "
-        "feature_grad_mult to 1. Only finetuning needs this.",
-    ),
-]

@@ -71,10 +71,10 @@ def build_encoder(
         # The fast path ends at the blocks, and an adapter would come between them and the head.
         if PackedWav2Vec2.supports(config) and not getattr(config, "add_adapter", False):
             return PackedRecogniser(model, extractor.do_normalize, ctc_output)
-        return OwnRecogniser(model, extractor, ctc_output)
+        return TransformersRecogniser(model, extractor, ctc_output)
     if PackedWav2Vec2.supports(config):
         return PackedWav2Vec2(model, extractor.do_normalize)
-    return OwnForward(model, extractor)
+    return TransformersEncoder(model, extractor)
 
 
 def _load_weights(folder: Path, name: str, config: Any, with_ctc_head: bool) -> Any:
@@ -122,7 +122,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-class OwnForward(nn.Module):
+class TransformersEncoder(nn.Module):
     """Any other transformers encoder, one clip at a time so that no padding reaches it."""
 
     def __init__(self, model: Any, extractor: Any) -> None:
@@ -146,7 +146,7 @@ class OwnForward(nn.Module):
         return torch.cat([state.float() for state in (*states, last)])
 
 
-class OwnRecogniser(OwnForward):
+class TransformersRecogniser(TransformersEncoder):
     """Any other CTC recogniser, whose one state is its output."""
 
     def __init__(self, model: Any, extractor: Any, output: CtcOutput) -> None:

@@ -1,4 +1,4 @@
-"""The facts about audio and states that every part of this package shares."""
+"""The upstream contract: the sample rate, the shape of states, and the fixed probe clip."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import soundfile
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 SAMPLE_RATE = 16_000
 BF16_ERROR_LIMIT = 0.06
 """`precision=auto` keeps fp32 for a checkpoint whose bf16 states are further off than this."""
+BATCH_MATE_TOLERANCE = 1e-4
+# For modules that state no `min_samples`: enough for the usual windows and frame stacking.
+_DEFAULT_MIN_SAMPLES = 1600
 
 
 class Stream(NamedTuple):
@@ -44,3 +47,21 @@ def batches_within(sizes: Sequence[int], budget: int, at_least: int = 1) -> list
             start, total = position, 0
         total += size
     return [*batches, slice(start, len(sizes))] if total else batches
+
+
+def min_samples(module: nn.Module) -> int:
+    return getattr(module, "min_samples", _DEFAULT_MIN_SAMPLES)
+
+
+def shape_fault(clips: object, num_waves: int) -> str | None:
+    """How a module's output breaks the contract, if it does."""
+    if not isinstance(clips, list | tuple):
+        return f"a {type(clips).__name__}"
+    if len(clips) != num_waves:
+        return f"{len(clips)} results for {num_waves} clips"
+    for clip in clips:
+        if not isinstance(clip, Tensor):
+            return f"a list of {type(clip).__name__}"
+        if clip.ndim != 3 or 0 in clip.shape:
+            return f"a tensor of shape {tuple(clip.shape)}"
+    return None

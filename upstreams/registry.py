@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from .. import UserError
 from .card import CARD_KEYS, Card, Part, joined_card, read_card
-from .sources.imports import find_child, find_top_level
+from .sources.modules import find_specs
 
 ENTRY_POINT_GROUP = "lidbench.upstreams"
 _CARD_SUFFIXES = (".yaml", ".yml")
@@ -40,10 +40,10 @@ def register(name: str, source: str | Callable[..., Any], **facts: Any) -> None:
     if isinstance(source, str):
         _registered[name] = Card(name, source, **facts)
     else:
-        from .sources.plugin import note_imports
+        from .sources.plugin import note_sources
 
         _registered[name] = Card(name, f"python:{name}", factory=source, **facts)
-        note_imports(source)
+        note_sources(source)
 
 
 def cards() -> dict[str, Card]:
@@ -90,7 +90,7 @@ def _exists(name: str, known: set[str]) -> bool:
     """Whether this is an upstream's name, or its path or pattern finds something on disk."""
     if name.lower() in known:
         return True
-    before, path, after = _around_path(name)
+    before, path, after = _split_path(name)
     if _takes_path(before, path, after) and (_glob(glob.escape(path)) or _glob(path)):
         return True
     source, mark, label = name.rpartition("#")
@@ -144,13 +144,13 @@ def _labelled(matches: list[str]) -> dict[str, str]:
     for match in matches:
         # A faulty card is reported by the cells that use it.
         with suppress(UserError):
-            if Path(_around_path(match)[1]).exists():
+            if Path(_split_path(match)[1]).exists():
                 groups.setdefault(_resolve_one(match).name, []).append(match)
     labelled, taken = {}, Counter(name for name in groups if len(groups[name]) == 1)
     for shared, group in groups.items():
         if len(group) == 1:
             continue
-        for match, place in zip(group, _telling_parts(group), strict=True):
+        for match, place in zip(group, _distinguishing_parts(group), strict=True):
             label = "-".join([*(part for part in place if part != shared), shared])
             label = re.sub("[#+@]", "-", label)
             taken[label] += 1
@@ -167,7 +167,7 @@ def anchored(name: str) -> str:
 
 def _anchored_one(name: str) -> str:
     source, label = _split_label(name)
-    before, path, after = _around_path(source)
+    before, path, after = _split_path(source)
     if not (_takes_path(before, path, after) and Path(path).exists()):
         return name
     return f"{before}{absolute(path)}{after}" + (f"#{label}" if label else "")
@@ -182,7 +182,7 @@ def _glob(pattern: str) -> list[str]:
 
 
 def _matches(name: str) -> list[str]:
-    before, pattern, after = _around_path(name)
+    before, pattern, after = _split_path(name)
     if not re.search(r"[*?[]", pattern) or "://" in pattern or Path(pattern).exists():
         return [name]
     paths = [Path(path) for path in _glob(pattern)]
@@ -199,16 +199,16 @@ def _natural_order(text: str) -> list[Any]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", text))]
 
 
-def _telling_parts(names: list[str]) -> list[list[str]]:
-    """For each name, the parts of its path that not all of them have. None names the user."""
+def _distinguishing_parts(names: list[str]) -> list[list[str]]:
+    """For each name, the parts of its path that not all share. The home folder is left out."""
     home = absolute("~") + os.sep
-    paths = [Path(absolute(_around_path(name)[1]).removeprefix(home)) for name in names]
+    paths = [Path(absolute(_split_path(name)[1]).removeprefix(home)) for name in names]
     parts = [[*path.parent.parts, _stem(path), path.name[len(_stem(path)) + 1 :]] for path in paths]
     common = set.intersection(*map(set, parts)) | {os.sep}
     return [[part for part in own if part and part not in common] for own in parts]
 
 
-def _around_path(name: str) -> tuple[str, str, str]:
+def _split_path(name: str) -> tuple[str, str, str]:
     """What comes before the path in a name, the path, and the class that follows it."""
     before, path, after = _AROUND_PATH.findall(name)[0]
     return before, str(Path(path).expanduser()) if path.startswith("~/") else path, after
@@ -216,14 +216,14 @@ def _around_path(name: str) -> tuple[str, str, str]:
 
 def _split_label(name: str) -> tuple[str, str]:
     source, mark, label = name.rpartition("#")
-    if not mark or "/" in label or Path(_around_path(name)[1]).exists():
+    if not mark or "/" in label or Path(_split_path(name)[1]).exists():
         return name, ""
     return source, label
 
 
 def _short_name(source: str) -> str:
     """A name for tables, which holds no local path."""
-    before, target, _ = _around_path(source)
+    before, target, _ = _split_path(source)
     # A URL's query may be a token.
     path = Path(absolute(urlsplit(target).path if "://" in target else target))
     if before == "hf:":
@@ -234,7 +234,7 @@ def _short_name(source: str) -> str:
 
 
 def absolute(path: str) -> str:
-    """Without `..`, but with links such as `best.pt` under the names that the user knows."""
+    """An absolute path without `..`. Symlinks such as `best.pt` keep their names."""
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
@@ -267,10 +267,7 @@ def _installed_card(name: str, entry: EntryPoint) -> Card:
     module, _, target = (part.strip() for part in entry.value.partition("[")[0].partition(":"))
     if not target.endswith(_CARD_SUFFIXES):
         return Card(name, f"{module}:{target}", summary=f"From the package {_package(entry)}")
-    top_level, *children = module.split(".")
-    spec = find_top_level(top_level)
-    for child in children:
-        spec = spec and find_child(spec, child)
+    spec = find_specs(module)[-1]
     if not spec or not spec.submodule_search_locations:
         raise UserError(f"There is no package {module} for {name}. Reinstall {_package(entry)}.")
     return replace(read_card(Path(next(iter(spec.submodule_search_locations)), target)), name=name)

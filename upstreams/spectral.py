@@ -18,11 +18,19 @@ _SDC_SHIFT_FRAMES, _SDC_BLOCKS = 3, 7
 _SMALLEST_DEVIATION = 1e-2
 
 
-class Fbank(nn.Module):
-    """Log-mel energies as in the Slingua paper: 80 filters, 20 ms Hamming windows, 10 ms hop."""
-
+class _FrontEnd(nn.Module):
     window: Tensor
     filters: Tensor
+
+    def forward(self, waves: list[Tensor]) -> list[Tensor]:
+        return [self._features(wave)[None] for wave in waves]
+
+    def _features(self, wave: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Fbank(_FrontEnd):
+    """Log-mel energies as in the Slingua paper: 80 filters, 20 ms Hamming windows, 10 ms hop."""
 
     def __init__(self, num_filters: int = 80, window_ms: int = 20, hop_ms: int = 10) -> None:
         super().__init__()
@@ -32,19 +40,14 @@ class Fbank(nn.Module):
         self.register_buffer("window", torch.hamming_window(self.min_samples), persistent=False)
         self.register_buffer("filters", torch.from_numpy(filters).float(), persistent=False)
 
-    def forward(self, waves: list[Tensor]) -> list[Tensor]:
-        return [self._log_mel(wave)[None] for wave in waves]
-
-    def _log_mel(self, wave: Tensor) -> Tensor:
+    def _features(self, wave: Tensor) -> Tensor:
         frames = wave.unfold(0, self.min_samples, self._hop_samples) * self.window
         return (_power(frames) @ self.filters).clamp_min(1e-10).log()
 
 
-class MlSuperbFbank(nn.Module):
+class MlSuperbFbank(_FrontEnd):
     """ESPnet's log-mel energies as ML-SUPERB sets them: centred frames, Slaney's filters."""
 
-    window: Tensor
-    filters: Tensor
     _window_samples, _hop_samples = 1024, 320
     min_samples = _window_samples // 2 + 1  # the ends are mirrored
 
@@ -56,21 +59,16 @@ class MlSuperbFbank(nn.Module):
         self.register_buffer("window", torch.hann_window(self._window_samples), persistent=False)
         self.register_buffer("filters", torch.from_numpy(filters).float(), persistent=False)
 
-    def forward(self, waves: list[Tensor]) -> list[Tensor]:
-        return [self._log_mel(wave)[None] for wave in waves]
-
-    def _log_mel(self, wave: Tensor) -> Tensor:
+    def _features(self, wave: Tensor) -> Tensor:
         spectrum = torch.stft(
             wave, self._window_samples, self._hop_samples, window=self.window, return_complex=True
         )
         return (spectrum.T.abs().square() @ self.filters).clamp_min(1e-10).log()
 
 
-class Mfcc(nn.Module):
+class Mfcc(_FrontEnd):
     """Kaldi's MFCCs without dither: 25 ms Povey windows, 10 ms hop, the log energy first."""
 
-    window: Tensor
-    filters: Tensor
     cosines: Tensor
     min_samples, _hop_samples = 400, 160
 
@@ -110,10 +108,9 @@ class Mfcc(nn.Module):
         }.items():
             self.register_buffer(name, values.float(), persistent=False)
 
-    def forward(self, waves: list[Tensor]) -> list[Tensor]:
-        clips = map(self._cepstra, waves)
-        clips = map(_with_shifted_deltas, clips) if self._sdc else clips
-        return [self._normalised(clip)[None] for clip in clips]
+    def _features(self, wave: Tensor) -> Tensor:
+        cepstra = self._cepstra(wave)
+        return self._normalised(_with_shifted_deltas(cepstra) if self._sdc else cepstra)
 
     def _cepstra(self, wave: Tensor) -> Tensor:
         frames = (_KALDI_SCALE * wave).unfold(0, self.min_samples, self._hop_samples)

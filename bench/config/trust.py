@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ from ..._utils.files import home
 from ...upstreams import registry
 from ...upstreams.card import Card
 from ...upstreams.sources import is_plugin
-from ...upstreams.sources.imports import find_child, find_top_level
 from ...upstreams.sources.located import fingerprint
-from ..heads import HEADS
+from ...upstreams.sources.modules import find_specs
 from .keys import Config
 
 _DATA_SOURCES = ("hf:", "fairseq:", "builtin:")
@@ -39,7 +37,7 @@ def check_trusted(settings: Mapping[str, Any]) -> None:
 def _code(settings: Mapping[str, Any]) -> Iterator[tuple[str, Card]]:
     """Checkpoints are data, and registered or installed names are the user's own choice."""
     upstream, head, separator = map(settings.get, ("upstream", "head", "align.separate"))
-    if head and str(head).lower() not in HEADS:
+    if head and ":" in str(head):
         yield str(head), Card("head", str(head))
     # Demucs unpickles a model's file.
     if separator and (not str(separator).isidentifier() or Path(separator).exists()):
@@ -66,10 +64,6 @@ def _source_files(card: Card) -> list[Path]:
     module, paths = card.source.strip().rpartition(":")[0], []
     if module.endswith(".py"):
         paths = [card.folder / os.path.expanduser(module)]  # noqa: PTH111 - it never raises
-    elif is_plugin(card) and all(map(str.isidentifier, names := module.split("."))):
-        spec = find_top_level(names[0]) or PathFinder.find_spec(names[0], [str(card.folder)])
-        for child in names[1:]:
-            paths.append(spec and spec.origin)
-            spec = spec and find_child(spec, child)
-        paths.append(spec and spec.origin)
+    elif is_plugin(card) and all(map(str.isidentifier, module.split("."))):
+        paths = [spec.origin for spec in find_specs(module, card.folder) if spec]
     return [Path(path).resolve() for path in paths if path and Path(path).is_file()]

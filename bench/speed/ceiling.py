@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ...upstreams.fast.products import Products
+from ...upstreams.fast.matmuls import Matmuls
 from ...upstreams.upstream import Upstream
 from .timing import seconds_of
 
@@ -24,7 +24,7 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
     module: Any = upstream.module
     named = [*module.named_parameters(), *module.named_buffers()]
     hollow = {name: tensor.to("meta") for name, tensor in named}
-    products, module.products = module.products, Products(torch.float32, keep_weights=False)
+    products, module.matmuls = module.matmuls, Matmuls(torch.float32, cache_weights=False)
     try:
         by_length = {}
         for length in {len(wave) for wave in waves}:
@@ -33,7 +33,7 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
                 torch.func.functional_call(module, hollow, ([clip],))
             by_length[length] = counter.get_total_flops()
     finally:
-        module.products = products
+        module.matmuls = products
     return sum(by_length[len(wave)] for wave in waves)
 
 
@@ -41,8 +41,8 @@ def operations(upstream: Upstream, waves: Sequence[Tensor]) -> int:
 def peak_operations_per_second(upstream: Upstream) -> float:
     """The single fastest of several large products, with the weights laid out beforehand."""
     module: Any = upstream.module
-    dtype, device = module.products.dtype, upstream.device
-    products, rates = Products(dtype, int8=upstream.precision == "int8"), []
+    dtype, device = module.matmuls.dtype, upstream.device
+    products, rates = Matmuls(dtype, int8=upstream.precision == "int8"), []
     for num_rows, inputs, outputs in _SHAPES[device.type]:
         layer = nn.Linear(inputs, outputs, device=device)
         rows = torch.randn(num_rows, inputs, dtype=dtype, device=device)

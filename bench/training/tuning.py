@@ -1,16 +1,12 @@
 """Which of an upstream's weights train in each finetuning mode."""
 
 import re
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ... import UserError
 from ...upstreams.contract import probe_wave
-from ...upstreams.fast.encoder import PackedEncoder
 from ...upstreams.upstream import Upstream
 from ..config.keys import Config
 
@@ -19,18 +15,19 @@ _QUERY_AND_VALUE = r"(.*\.)?(q_proj|v_proj|linear_q|linear_v|query|value)"
 
 def unfreeze(upstream: Upstream, config: Config, indices: tuple[int, ...]) -> list[nn.Parameter]:
     """Set up `config.tuning` on a frozen upstream and return the parameters that it trains."""
-    module = upstream.module
+    encoder = upstream.encoder
     if config.tuning == "lora":
         _add_lora(upstream, config.train.lora_rank or 0)
     elif config.tuning == "full":
-        module.requires_grad_(True)
-        for part in _fixed_positions(module) + ([] if config.train.cnn else _cnn(module)):
+        upstream.requires_grad_(True)
+        for part in encoder.fixed_modules() + ([] if config.train.cnn else encoder.cnn()):
             part.requires_grad_(False)
     else:
         for part in _top(upstream, int(config.tuning.removeprefix("top-"))):
             part.requires_grad_(True)
     if config.train.checkpointing:
-        _recompute_activations(upstream)
+        _blocks(upstream)  # refuses an upstream without any
+        encoder.enable_checkpointing()
     return _reached_by_gradients(upstream, config.tuning, indices)
 
 
@@ -44,37 +41,17 @@ def set_training(upstream: Upstream, training: bool) -> None:
             module.eval()
 
 
-def _blocks(upstream: Upstream) -> nn.ModuleList:
-    if isinstance(upstream.module, PackedEncoder):
-        return upstream.module.stack.layers
-    lists = [module for module in upstream.modules() if isinstance(module, nn.ModuleList)]
-    if not lists:
+def _blocks(upstream: Upstream) -> list[nn.Module]:
+    if not (blocks := upstream.encoder.blocks()):
         raise UserError(f"{upstream.name} keeps no blocks in an nn.ModuleList. Use tuning=full.")
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    return blocks
 
 
 def _top(upstream: Upstream, num_blocks: int) -> list[nn.Module]:
     blocks = _blocks(upstream)
     if num_blocks > len(blocks):
         raise UserError(f"{upstream.name} has {len(blocks)} blocks. Use at most top-{len(blocks)}.")
-    module = upstream.module
-    final_norm = (
-        [module.stack.layer_norm] if isinstance(module, PackedEncoder) and module.pre_norm else []
-    )
-    return [*list(blocks)[-num_blocks:], *final_norm]
-
-
-def _cnn(module: nn.Module) -> list[nn.Module]:
-    return module.cnn if isinstance(module, PackedEncoder) else _named(module, "feature_extractor")
-
-
-def _fixed_positions(module: nn.Module) -> list[nn.Module]:
-    """Whisper's sinusoids are stored as a weight but are not learned."""
-    return _named(module, "embed_positions") if isinstance(module, PackedEncoder) else []
-
-
-def _named(module: nn.Module, name: str) -> list[nn.Module]:
-    return [part for path, part in module.named_modules() if path.rpartition(".")[2] == name]
+    return blocks[-num_blocks:] + upstream.encoder.final_norms()
 
 
 def _add_lora(upstream: Upstream, rank: int) -> None:
@@ -92,15 +69,6 @@ def _add_lora(upstream: Upstream, rank: int) -> None:
     settings = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
     peft.inject_adapter_in_model(settings, upstream.module)
     upstream.eval()
-
-
-def _recompute_activations(upstream: Upstream) -> None:
-    if isinstance(upstream.module, PackedEncoder):
-        upstream.module.checkpointing = True
-        return
-    for block in _blocks(upstream):
-        forward: Any = partial(checkpoint, block.forward, use_reentrant=False)
-        block.forward = forward
 
 
 def _reached_by_gradients(

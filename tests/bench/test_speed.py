@@ -19,7 +19,7 @@ from lidbench.bench.speed import (
     subject,
 )
 from lidbench.upstreams import load
-from lidbench.upstreams.fast.int8 import has_int8
+from lidbench.upstreams.fast.onednn import has_int8
 from lidbench.upstreams.sources.located import UnavailableError
 
 

@@ -1,6 +1,7 @@
 """Every architecture against transformers, run on one clip alone."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -80,6 +81,23 @@ def test_random_weights_match_transformers(cards, tmp_path):
     waves = demo_waves(1 if model_type == "whisper" else 2)
     assert_faithful(name, tmp_path / "model", waves)
     (tmp_path / "model" / "model.safetensors").unlink()  # hundreds of megabytes each
+
+
+@pytest.mark.parametrize(
+    ("model_type", "saved_class"), [("wavlm", "WavLMModel"), ("wav2vec2", "Wav2Vec2ForPreTraining")]
+)
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pytorch_model_bin_matches_transformers(model_type, saved_class, is_zip, tmp_path):
+    """WavLM ships a bare encoder; XLS-R and MMS keep their quantiser. All have old weight norms."""
+    original, folder = tmp_path / "original", tmp_path / "bin"
+    save_tiny(original, model_type, **PRE_NORM)
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    model, weights = getattr(transformers, saved_class).from_pretrained(original), {}
+    for key, weight in model.state_dict().items():
+        key = key.replace("parametrizations.weight.original0", "weight_g")
+        weights[key.replace("parametrizations.weight.original1", "weight_v")] = weight
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    assert_faithful(f"hf:{folder}", original, demo_waves(2))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from lidbench.upstreams import load
 from lidbench.upstreams.contract import relative_errors
 from lidbench.upstreams.fast import attention, lanes, onednn
 from lidbench.upstreams.fast.dropout import dropout
-from lidbench.upstreams.fast.int8 import Int8Linear, has_int8
-from lidbench.upstreams.fast.products import Products
+from lidbench.upstreams.fast.int8 import Int8Linear
+from lidbench.upstreams.fast.matmuls import Matmuls
+from lidbench.upstreams.fast.onednn import has_int8
 from lidbench.upstreams.seeding import seeded
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("method", [attention._in_steps, attention._fused])
+@pytest.mark.parametrize("method", [attention._unfused, attention._fused])
 @pytest.mark.parametrize("seed", range(6))
 def test_attention_in_slices_equals_the_formula(method, seed, monkeypatch):
     with seeded(seed):
@@ -46,7 +47,7 @@ def test_attention_in_slices_equals_the_formula(method, seed, monkeypatch):
         table = torch.randn(heads, 2 * (length + spare) - 1, dtype=torch.double)
     monkeypatch.setattr(attention, "_CPU_LOGITS", logits**2 * 2)
     monkeypatch.setattr(attention, "_BIASED_QUERY_FRAMES", 3)
-    monkeypatch.setattr(attention, "_is_faster_in_steps", lambda *_: method is attention._in_steps)
+    monkeypatch.setattr(attention, "_is_faster_unfused", lambda *_: method is attention._unfused)
     behind = torch.arange(length)[:, None] - torch.arange(length)
     mask = (
         gates.view(heads, clips, length, 1).transpose(0, 1) * table[:, length + spare - 1 + behind]
@@ -63,7 +64,7 @@ def test_a_large_shift_of_all_keys_costs_bf16_attention_nothing():
     heads[1] += 30
     heads = heads.bfloat16()
     expected = functional.scaled_dot_product_attention(*heads.float())
-    assert relative_errors(attention._in_steps(*heads, None, 0.0), expected) < 0.01
+    assert relative_errors(attention._unfused(*heads, None, 0.0), expected) < 0.01
 
 
 @pytest.mark.parametrize("is_wave_fine", [True, False])
@@ -72,12 +73,12 @@ def test_the_first_layer_keeps_more_bits_than_bf16_holds(is_wave_fine):
         fine = 1 + 1e-3 * torch.randn(1, 200, 2)
     coarse = torch.tensor([[[1024.0], [-1024.0]]])
     windows, weights = (fine, coarse) if is_wave_fine else (coarse.mT, fine.mT)
-    computed = Products(torch.bfloat16).of_samples(windows, weights)
+    computed = Matmuls(torch.bfloat16).first_conv(windows, weights)
     assert computed.dtype == torch.bfloat16
     assert relative_errors(computed, functional.gelu(windows @ weights)) < 0.01
 
 
-@pytest.mark.parametrize("method", [attention._in_steps, attention._fused])
+@pytest.mark.parametrize("method", [attention._unfused, attention._fused])
 def test_attention_drops_weights_when_asked(method):
     queries, values = torch.zeros(1, 2, 100, 4), torch.ones(1, 2, 100, 4)
     with seeded(0):
@@ -86,12 +87,12 @@ def test_attention_drops_weights_when_asked(method):
 
 
 def test_weights_that_await_an_update_are_not_kept():
-    layer, products, rows = torch.nn.Linear(4, 4), Products(torch.float32), torch.ones(2, 4)
-    products.linear(rows, layer).sum().backward()
+    layer, matmuls, rows = torch.nn.Linear(4, 4), Matmuls(torch.float32), torch.ones(2, 4)
+    matmuls.linear(rows, layer).sum().backward()
     with torch.no_grad():
-        products.linear(rows, layer)
+        matmuls.linear(rows, layer)
         torch.optim.Adam(layer.parameters(), fused=True).step()
-        assert_close(products.linear(rows, layer), layer(rows))
+        assert_close(matmuls.linear(rows, layer), layer(rows))
 
 
 @pytest.mark.parametrize("states", [[0, -1], [3], []])
@@ -167,7 +168,7 @@ def test_int8_survives_a_huge_channel_and_a_silent_frame(width):
     weight[:, 3] = 0
     computed = Int8Linear(weight, bias, torch.float32)(rows, gelu=False)
     assert torch.equal(computed[0], bias)
-    # Only a width with a large power of two in it can be turned.
+    # Only a width with a large power of two in it can be rotated.
     limit = 0.025 if width == 96 else 0.1
     assert relative_errors(computed[None], functional.linear(rows, weight, bias)[None]) < limit
 

@@ -92,7 +92,7 @@ IMPORTS = {
 
 
 @pytest.mark.parametrize("style", IMPORTS)
-def test_editing_an_imported_module_changes_code_and_fingerprint(style):
+def test_an_edited_module_is_run_afresh(style):
     helper, parts = IMPORTS[style]
     plugin("lab/mine.py", "helper.VALUE", **parts)
     write("lab/middle.py", "import helper")
@@ -102,7 +102,47 @@ def test_editing_an_imported_module_changes_code_and_fingerprint(style):
         upstream = load("lab/mine.py:Mine")
         assert value_of(upstream) == value
         seen.append(upstream.located.fingerprint)
-    assert seen[0] == seen[2] != seen[1]
+    assert seen[0] == seen[2]
+    # What is imported only inside a function shows in the output instead.
+    assert (seen[0] != seen[1]) == ("top" in parts)
+
+
+@pytest.mark.parametrize("parts", [{"lazy": "import tools"}, {"top": "import tools"}])
+def test_an_edited_package_on_the_path_is_run_afresh(parts):
+    write("shared_code/tools/__init__.py", "from .constants import VALUE")
+    sys.path.append(str(Path("shared_code").absolute()))
+    plugin("lab/mine.py", "tools.VALUE", **parts)
+    for value in (1, 2):
+        write("shared_code/tools/constants.py", f"VALUE = {value}")
+        assert value_of(load("lab/mine.py:Mine")) == value
+
+
+@pytest.mark.parametrize("name", ["lab/mine.py:Mine", "tools.mine:Mine"])
+def test_the_fingerprint_ignores_what_else_was_imported(name):
+    write("tools/__init__.py", "from .base import f")
+    write("tools/base.py", "def f(): return 1")
+    write("tools/unrelated.py", "")
+    for folder in ("lab", "tools"):
+        plugin(f"{folder}/mine.py", "tools.f()", top="import tools")
+    sys.path.append(str(Path.cwd()))
+    importlib.import_module("tools.unrelated")
+    here = fingerprint_of(name)
+    write("tools/unrelated.py", "x = 1")
+    job = f"import lidbench.upstreams as u; print(u.locate(u.resolve('{name}')).fingerprint)"
+    assert python(job) == [here]
+    write("tools/base.py", "def f(): return 2")
+    assert fingerprint_of(name) != here
+
+
+def test_neighbours_import_as_they_would_for_a_script():
+    write("lab/yaml.py", "VALUE = 1")  # also the name of a package that is loaded
+    write("lab/parts/__init__.py", "__all__ = ['one']")
+    write("lab/parts/one.py", "from . import two\nVALUE = 2")
+    write("lab/parts/two.py", "from . import one\nVALUE = 4")
+    top = "import yaml\nfrom parts import *\nimport parts.two as two"
+    plugin("lab/mine.py", "yaml.VALUE + one.VALUE + two.VALUE", top=top)
+    assert value_of(load("lab/mine.py:Mine")) == 7
+    assert hasattr(importlib.import_module("yaml"), "safe_load")
 
 
 @pytest.mark.parametrize("name", ["mine.py:Mine", "mine:Mine"])
@@ -182,17 +222,6 @@ def test_weights_that_the_plugin_finds_itself_count():
     for value in (1, 2):
         torch.save(torch.full((2,), value, dtype=torch.bfloat16), "w.pt")
         seen.add(fingerprint_of("mine.py:Mine"))
-    assert len(seen) == 2
-
-
-def test_an_installed_package_counts_by_version():
-    seen = set()
-    sys.path.append(str(Path("site-packages").absolute()))
-    write("site-packages/third.py", "")
-    for version in (1, 2):
-        write("site-packages/third-1.dist-info/METADATA", f"Name: third\nVersion: {version}\n")
-        plugin(f"{version}/mine.py", lazy="import third")
-        seen.add(fingerprint_of(f"{version}/mine.py:Mine"))
     assert len(seen) == 2
 
 

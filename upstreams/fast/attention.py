@@ -21,7 +21,7 @@ class RelativeBias(NamedTuple):
     by_distance: Tensor
     """`(heads, distances)`, from the furthest key ahead to the furthest behind."""
 
-    def of_reversed_keys(self, length: int) -> Tensor:
+    def for_reversed_keys(self, length: int) -> Tensor:
         """`(heads, queries, keys)`. In this order each row is a window, so nothing is copied."""
         longest = (self.by_distance.shape[1] + 1) // 2
         return self.by_distance[:, longest - length : longest + length - 1].unfold(1, length, 1)
@@ -32,16 +32,16 @@ def attend(heads: Tensor, bias: RelativeBias | None, dropout_rate: float) -> Ten
     queries, keys, values = heads.unbind()
     if bias:
         keys, values = keys.flip(2), values.flip(2)
-    method = _in_steps if _is_faster_in_steps(heads, dropout_rate) else _fused
+    method = _unfused if _is_faster_unfused(heads, dropout_rate) else _fused
     return method(queries, keys, values, bias, dropout_rate).transpose(1, 2)
 
 
-def _is_faster_in_steps(heads: Tensor, dropout_rate: float) -> bool:
-    """Without AMX, torch's fused CPU kernel takes twice as long in bf16 as plain products.
+def _is_faster_unfused(heads: Tensor, dropout_rate: float) -> bool:
+    """Without AMX, torch's fused CPU kernel takes twice as long in bf16 as plain matmuls.
 
     It does save memory for a backward pass, unless there is dropout.
     """
-    is_bf16 = heads.dtype == torch.bfloat16 and onednn.takes(heads)
+    is_bf16 = heads.dtype == torch.bfloat16 and onednn.is_native(heads)
     saves_memory = heads.requires_grad and not dropout_rate
     return is_bf16 and not saves_memory and not torch.cpu.get_capabilities().get("amx_bf16")
 
@@ -55,7 +55,7 @@ def _fused(
         )
     length = queries.shape[2]
     gates = bias.gates.unflatten(1, (-1, length)).transpose(0, 1)[..., None]
-    sliced = queries, gates, bias.of_reversed_keys(length)
+    sliced = queries, gates, bias.for_reversed_keys(length)
     parts = [
         functional.scaled_dot_product_attention(
             part, keys, values, gate * offsets.contiguous(), dropout_rate
@@ -67,7 +67,7 @@ def _fused(
     return torch.cat(parts, dim=2)
 
 
-def _in_steps(
+def _unfused(
     queries: Tensor, keys: Tensor, values: Tensor, bias: RelativeBias | None, dropout_rate: float
 ) -> Tensor:
     num_clips, num_heads, length, width = queries.shape
@@ -87,7 +87,7 @@ def _in_steps(
                 if bias:
                     gates = bias.gates[heads, clip * length : (clip + 1) * length]
                     logits.addcmul_(
-                        gates[:, rows, None], bias.of_reversed_keys(length)[heads, rows]
+                        gates[:, rows, None], bias.for_reversed_keys(length)[heads, rows]
                     )
                 weights = dropout(onednn.softmax(logits), dropout_rate)
                 parts.append((weights @ own_values[heads]).flatten(0, 1))

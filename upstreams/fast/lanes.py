@@ -1,4 +1,7 @@
-"""Sharing a CPU's cores out among clips, so that none waits for another after each product."""
+"""Data parallelism on a CPU: each lane, a thread with some of the cores, encodes its own clips.
+
+The cores then need not wait for each other after every matmul.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,13 +10,13 @@ from math import gcd
 import torch
 from torch import Tensor
 
-_MOST_LANES = 4
+_MAX_LANES = 4
 # Lanes gain about this much, so a longer wait for the slowest would undo it.
-_MOST_IMBALANCE = 1.07
+_MAX_IMBALANCE = 1.07
 
 
 def num_lanes() -> int:
-    return gcd(torch.get_num_threads(), _MOST_LANES)
+    return gcd(torch.get_num_threads(), _MAX_LANES)
 
 
 def in_lanes(encode: Callable[[list[int]], list[Tensor]], sizes: Sequence[int]) -> list[Tensor]:
@@ -48,7 +51,7 @@ def _balanced(sizes: Sequence[int]) -> list[list[int]]:
             emptiest = totals.index(min(totals))
             lanes[emptiest].append(position)
             totals[emptiest] += sizes[position]
-        if max(totals) * count <= _MOST_IMBALANCE * sum(totals):
+        if max(totals) * count <= _MAX_IMBALANCE * sum(totals):
             return lanes
         count //= 2
     return [list(range(len(sizes)))]

@@ -39,11 +39,7 @@ class PackedWav2Vec2(PackedEncoder):
     def stack(self) -> Any:
         return self.model.encoder
 
-    @property
-    def cnn(self) -> list[nn.Module]:
-        return [self.model.feature_extractor]
-
-    def roles(self, layer: Any) -> Block:
+    def block_modules(self, layer: Any) -> Block:
         return Block(
             layer.attention,
             layer.layer_norm,
@@ -64,7 +60,7 @@ class PackedWav2Vec2(PackedEncoder):
         frames = torch.cat(clips).float()
         if hasattr(projection, "layer_norm"):
             frames = projection.layer_norm(frames)
-        frames = self.products.linear(frames, projection.projection, int8=False)
+        frames = self.matmuls.linear(frames, projection.projection, int8=False)
         frames = projection.dropout(frames).float()
         frames = frames + self._positions(frames, lengths)
         return (frames if self.pre_norm else self.stack.layer_norm(frames)), lengths
@@ -88,21 +84,21 @@ class PackedWav2Vec2(PackedEncoder):
         tiles = []
         for start in range(0, num_padded * hop_windows, tile_windows):
             tile = windows[:, start : start + tile_windows + overlap_windows]
-            frames = self.products.of_samples(tile, weights)
+            frames = self.matmuls.first_conv(tile, weights)
             for layer in others:
                 norm = getattr(layer, "layer_norm", None)
-                frames = self.products.conv(frames, layer.conv, gelu=norm is None)
+                frames = self.matmuls.conv(frames, layer.conv, gelu=norm is None)
                 frames = frames if norm is None else _normed_gelu(norm, frames)
             tiles.append(frames)
         return torch.cat(tiles, dim=1)[:, :num_frames]
 
     def _positions(self, frames: Tensor, lengths: list[int]) -> Tensor:
         """One convolution for the batch: the zeros between clips are each clip's own padding."""
-        conv, dtype = self.stack.pos_conv_embed.conv, self.products.dtype
+        conv, dtype = self.stack.pos_conv_embed.conv, self.matmuls.dtype
         gap = frames.new_zeros(conv.padding[0], frames.shape[1], dtype=dtype)
         clips = frames.to(dtype).split(lengths)
         spaced = torch.cat([gap, *(part for clip in clips for part in (clip, gap))])
-        (convolved,) = self.products.conv(spaced[None], conv, gelu=True)
+        (convolved,) = self.matmuls.conv(spaced[None], conv, gelu=True)
         sizes = [size for length in lengths for size in (length, len(gap))]
         sizes[-1] = len(convolved) - sum(sizes[:-1])
         return torch.cat(convolved.split(sizes)[::2])
@@ -113,12 +109,12 @@ class PackedWav2Vec2(PackedEncoder):
         if not hasattr(first, "rel_attn_embed"):
             return None
         by_head = frames.unflatten(1, (attention.num_heads, -1))
-        logits = self.products.linear(by_head, attention.gru_rel_pos_linear, int8=False)
+        logits = self.matmuls.linear(by_head, attention.gru_rel_pos_linear, int8=False)
         update, reset = logits.float().unflatten(2, (2, 4)).sum(3).sigmoid().unbind(2)
         gates = (update * (reset * attention.gru_rel_pos_const.flatten() - 1) + 2).T
         distances = torch.arange(longest - 1, -longest, -1, device=frames.device)
         by_distance = first.rel_attn_embed(first._relative_positions_bucket(distances)).T
-        return RelativeBias(*(t.to(self.products.dtype).contiguous() for t in (gates, by_distance)))
+        return RelativeBias(*(t.to(self.matmuls.dtype).contiguous() for t in (gates, by_distance)))
 
 
 def _first_layer(layer: Any, waves: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,11 +32,13 @@ class PackedWhisper(PackedEncoder):
     def stack(self) -> Any:
         return self.model
 
-    @property
     def cnn(self) -> list[nn.Module]:
         return [self.model.conv1, self.model.conv2]
 
-    def roles(self, layer: Any) -> Block:
+    def fixed_modules(self) -> list[nn.Module]:
+        return [self.model.embed_positions]  # sinusoids
+
+    def block_modules(self, layer: Any) -> Block:
         norms = layer.self_attn_layer_norm, layer.final_layer_norm
         return Block(layer.self_attn, norms[0], layer.fc1, layer.fc2, norms[1])
 
@@ -56,9 +58,9 @@ class PackedWhisper(PackedEncoder):
             frames = self._log_mel(
                 functional.pad(wave, (0, max(0, self.padded_samples - len(wave))))
             )
-            for conv in self.cnn:
+            for conv in self.cnn():
                 padded = functional.pad(frames, (0, 0, 1, 1))
-                (frames,) = self.products.conv(padded[None], conv, gelu=True)
+                (frames,) = self.matmuls.conv(padded[None], conv, gelu=True)
             clips.append(frames + self.model.embed_positions.weight[: len(frames)])
         return torch.cat(clips), [len(clip) for clip in clips]
 

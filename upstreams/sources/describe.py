@@ -1,4 +1,4 @@
-"""Live Python objects as JSON-like facts, the same in any process and after pickling."""
+"""Options, weights and notebook code as JSON-like facts for a fingerprint."""
 
 import dis
 import functools
@@ -46,7 +46,7 @@ def _array_digest(array: Tensor | np.ndarray) -> str:
 
 
 class Describer:
-    """Spells out code that has no importable home, and notes the modules of all other code."""
+    """Code from a script or notebook is spelled out; of other code it notes the `modules`."""
 
     def __init__(self) -> None:
         self.modules: set[str] = set()
@@ -86,8 +86,6 @@ class Describer:
                 return self([value.__func__, value.__self__])
             case property():
                 return self([value.fget, value.fset])
-            case staticmethod() | classmethod():
-                return self(value.__func__)
             case functools.cached_property():
                 return self(value.func)
             case CodeType():
@@ -104,7 +102,7 @@ class Describer:
                 if inspect.isroutine(member) or not name.startswith(("__", "_abc_"))
             }
             return self([value.__name__, value.__bases__, members])
-        if hasattr(value, "__wrapped__"):
+        if hasattr(value, "__wrapped__"):  # also a static or class method
             return self(value.__wrapped__)
         if " at 0x" not in (text := repr(value)):
             return [self(type(value)), text]
@@ -118,13 +116,10 @@ class Describer:
         read, written = set(), {"__file__"}
         for step, following in itertools.pairwise(_instructions(code)):
             if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-                is_log = following.argval == "append"
-                (written if is_log else read).add(step.argval)
+                (written if following.argval == "append" else read).add(step.argval)
             elif step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
                 written.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                self.modules.add(f"{step.argval}.*")
-        # What the function itself changes is its state, which would differ from call to call.
+        # A counter or a log that the function itself changes would differ from call to call.
         used = {name: known[name] for name in read - written if name in known}
         return self([code, function.__defaults__, function.__kwdefaults__, used])
 
@@ -147,7 +142,7 @@ def _is_importable(value: Any) -> bool:
 
 
 def _path_digest(path: Path) -> str:
-    """A folder's weights are covered once they are loaded, so its settings are enough."""
+    """Of a folder only the settings are hashed; its weights count once they are loaded."""
     if path.is_dir():
         return fingerprint("folder", sorted([*path.glob("*.json"), *path.glob("*.yaml")]))
     return fingerprint("file", [path]) if path.is_file() else path.name

@@ -78,7 +78,7 @@ def build_encoder(path: Path) -> PackedWav2Vec2:
             model = transformers.AutoModel.from_config(_config(settings))
     except (SyntaxError, TypeError, ValueError) as error:
         raise UserError(f"{path} has settings that cannot be used: {error}") from error
-    model.load_state_dict(_fitted(weights, model, path), assign=True)
+    model.load_state_dict(_converted_weights(weights, model, path), assign=True)
     return PackedWav2Vec2(model, bool(settings.get("normalize")), _LAYER_NORM_EPSILON)
 
 
@@ -102,8 +102,8 @@ def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 f"{path} is finetuned but lacks w2v_args, the pretrained model's settings. "
                 "Load and save it once with fairseq, which adds them."
             )
-        heard = {key: settings[key] for key in ("normalize",) if key in settings}
-        settings = _flat(settings["w2v_args"]) | heard
+        normalisation = {key: settings[key] for key in ("normalize",) if key in settings}
+        settings = _flat(settings["w2v_args"]) | normalisation
         weights = {key.removeprefix(_FINETUNED_PREFIX): item for key, item in weights.items()}
     return settings, weights
 
@@ -146,7 +146,7 @@ def _evaluate(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def _fitted(weights: dict[str, Tensor], model: Any, path: Path) -> dict[str, Tensor]:
+def _converted_weights(weights: dict[str, Tensor], model: Any, path: Path) -> dict[str, Tensor]:
     """The encoder's weights under transformers' names: all that it needs, and nothing else."""
     renamed = {}
     for key, weight in weights.items():

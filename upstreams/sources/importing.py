@@ -1,186 +1,173 @@
-"""Importing a user's code so that what runs is what is on disk, and is nobody else's."""
+"""Importing a plugin as it is on disk now, apart from other plugins."""
 
 import builtins
 import importlib
 import itertools
-import marshal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import cache_from_source, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from .imports import Dependencies, find_top_level, installed_version
+from .located import fingerprint
+from .modules import find_specs, is_installed, is_stale, unload, user_modules, with_their_packages
 
-_BYTECODE_HEADER_BYTES = 16
+
+class _Imported(NamedTuple):
+    module: ModuleType
+    fingerprint: str
+    sources: dict[Path, bytes]
+    imports: set[str]
+    """The ordinary modules that it imports. Like `sources`, it grows as its functions run."""
+
+
+_imported: dict[tuple[str, Path], _Imported] = {}
 _package_numbers = itertools.count()
-_seen: dict[str, tuple[object, str]] = {}
-"""For each ordinary module: its spec, which a reload replaces, and its source when first met."""
-_added_paths: list[str] = []
+_plugin_paths: list[str] = []
+"""The entries of `sys.path` that are there for a plugin."""
 
 
-class PrivatePackage:
-    """A plugin file and its neighbours, imported under a prefix of their own.
+def import_current(home: str, folder: Path) -> tuple[ModuleType, str]:
+    """The module that `file.py` or a dotted name gives, and the fingerprint of its sources."""
+    imported = _imported.pop((home, folder), None)
+    if not (imported and _is_current(imported, home)):
+        imported = _import(home, folder)
+        if not _is_current(imported, home):  # it met a module that was loaded before an edit
+            imported = _import(home, folder)
+    _imported[home, folder] = imported
+    return imported.module, imported.fingerprint
+
+
+def _is_current(imported: _Imported, home: str) -> bool:
+    """Whether no file has changed. If an ordinary module has, this unloads the plugin's."""
+    ordinary = with_their_packages(user_modules(imported.imports, _own_package(home)))
+    if stale := list(filter(is_stale, ordinary + _from_plugin_paths())):
+        unload(stale + ordinary)
+    sources = imported.sources.items()
+    return not stale and all(path.is_file() and path.read_bytes() == old for path, old in sources)
+
+
+def _import(home: str, folder: Path) -> _Imported:
+    if home.endswith(".py"):
+        package = _PrivatePackage((folder / Path(home).expanduser()).resolve())
+        with _on_path(package.folders):
+            module = package.load(package.plugin_name)
+        imports, sources = package.other_imports, package.sources
+    else:
+        with _on_path([str(folder.absolute())]):
+            module = importlib.import_module(home)
+        imports, sources = {home}, {}
+    ordinary = user_modules(imports, _own_package(home))
+    sources.update({path: path.read_bytes() for path in ordinary.values()})
+    return _Imported(module, fingerprint(list(sources.values())), sources, imports)
+
+
+def _own_package(home: str) -> str:
+    """It counts by its source even if installed, since a reinstall may keep the version."""
+    return "" if home.endswith(".py") else home.partition(".")[0]
+
+
+class _PrivatePackage:
+    """A plugin file and its neighbours, imported under a name of their own.
 
     Two plugins may each have a `model.py`, and one may be edited while its old version still
-    runs. Each file is read once, for both its fingerprint and its code, and no bytecode is kept.
+    runs. Each file is read once, for both its fingerprint and its code.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._prefix = path, f"_lidbench_plugin_{next(_package_numbers)}"
-        self._sources: dict[Path, bytes] = {}
+        self.sources: dict[Path, bytes] = {}
+        self.other_imports: set[str] = set()
         root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
-        self._folders = list(dict.fromkeys(map(str, [root, path.parent])))
-        parts = path.relative_to(root).with_suffix("").parts
+        self.folders = list(dict.fromkeys(map(str, [root, path.parent])))
         # A dot in a file's name would be taken for a package.
-        self._name = ".".join(part.replace(".", "-") for part in parts).removesuffix(".__init__")
-        self.builtins = vars(builtins) | {"__import__": self._import}
-
-    def load(self) -> tuple[ModuleType, Dependencies]:
+        parts = [part.replace(".", "-") for part in path.relative_to(root).with_suffix("").parts]
+        self.plugin_name = ".".join([self._prefix, *parts]).removesuffix(".__init__")
         spec = ModuleSpec(self._prefix, None, is_package=True)
-        spec.submodule_search_locations = self._folders
+        spec.submodule_search_locations = self.folders
         sys.modules[self._prefix] = module_from_spec(spec)
-        sys.meta_path.insert(0, self)
-        module = _import_with(f"{self._prefix}.{self._name}", self._folders)
-        dependencies = Dependencies(lambda name: self._own(name) or find_top_level(name), self.read)
-        dependencies.add_file(self._name, self._path)
-        return module, dependencies
 
-    def read(self, path: Path) -> bytes:
-        if path not in self._sources:
-            self._sources[path] = path.read_bytes()
-        return self._sources[path]
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: object = None
-    ) -> ModuleSpec | None:
-        if not name.startswith(f"{self._prefix}."):
-            return None
-        spec = PathFinder.find_spec(name, path)
-        if name == f"{self._prefix}.{self._name}" and self._path.stem != "__init__":
+    def load(self, name: str) -> ModuleType:
+        parent_name, _, child = name.rpartition(".")
+        parent = self.load(parent_name) if parent_name else None
+        if name in sys.modules:  # perhaps through its package, just now
+            return sys.modules[name]
+        spec = PathFinder.find_spec(name, getattr(parent, "__path__", []))
+        if name == self.plugin_name:
             spec = spec_from_file_location(name, self._path)
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _PrivateLoader(name, spec.loader.path, self)
-        return spec
-
-    def _own(self, name: str) -> ModuleSpec | None:
-        """A neighbour wins over an installed package, as it would for a script."""
-        if name == "lidbench" or name in sys.stdlib_module_names:
-            return None
-        spec = PathFinder.find_spec(name, self._folders)
-        # Except for a bare folder such as `wandb/`, and for `whisper.py` importing whisper.
-        if spec and spec.origin in (None, str(self._path)):
-            other = find_top_level(name)
-            return (
-                None if other and other.origin != spec.origin and installed_version(other) else spec
-            )
-        return spec
+        if not (spec and isinstance(spec.loader, SourceFileLoader)):
+            return importlib.import_module(name)  # a bare folder, compiled code, or an error
+        path, module = Path(spec.loader.path), module_from_spec(spec)
+        source = self.sources.setdefault(path, path.read_bytes())
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        sys.modules[name] = module
+        try:
+            exec(spec.loader.source_to_code(source, str(path)), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        setattr(parent, child, sys.modules[name])
+        return sys.modules[name]
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
+        """What an import statement calls in the package's files."""
         top_level = name.partition(".")[0]
-        if level or not self._own(top_level):
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{self._prefix}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{self._prefix}.{top_level}"]
-
-
-class _PrivateLoader(SourceFileLoader):
-    def __init__(self, name: str, path: str, package: PrivatePackage) -> None:
-        super().__init__(name, path)
-        self._package = package
-
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self._package.read(Path(self.path)), self.path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = self._package.builtins
-        super().exec_module(module)
-
-
-def load_by_name(name: str, folder: Path) -> tuple[ModuleType, Dependencies]:
-    """An ordinary import, which also looks in `folder`."""
-    module = _import_with(name, [str(folder)])
-    dependencies = Dependencies(own_package=name.partition(".")[0])
-    dependencies.add([name])
-    return module, dependencies
-
-
-def outdated_files(dependencies: Dependencies) -> list[Path]:
-    """The files that were edited after an ordinary import had run them."""
-    outdated = []
-    for name, path in dependencies.files.items():
-        digest, module = dependencies.digests[path], _loaded(name, path)
-        if module and not isinstance(module.__loader__, SourceFileLoader):
-            continue
-        spec, first_digest = _seen.get(name, (None, None))
-        if not module or module.__spec__ is not spec:
-            first_digest = "" if _drop_stale_bytecode(name, path) else digest
-            if module:
-                _seen[name] = module.__spec__, first_digest
-        if module and first_digest != digest:
-            outdated.append(path)
-    return outdated
-
-
-def forget(dependencies: Dependencies) -> None:
-    """Make the next import run these files again."""
-    for name, path in dependencies.files.items():
-        if path.suffix == ".py" and _loaded(name, path):
-            del sys.modules[name]
-            package, _, child = name.rpartition(".")
-            with suppress(KeyError):
-                del vars(sys.modules[package])[child]
-            with suppress(OSError):
-                Path(cache_from_source(str(path))).unlink()
-
-
-def _loaded(name: str, path: Path) -> ModuleType | None:
-    module = sys.modules.get(name)
-    return module if getattr(module, "__file__", None) == str(path) else None
-
-
-def _drop_stale_bytecode(name: str, path: Path) -> bool:
-    """Whether the last import ran other code than the file now holds.
-
-    That is so after any later edit, and also after an earlier one of the same size within the
-    same second, because Python then trusts its bytecode.
-    """
-    bytecode, loader = Path(cache_from_source(str(path))), SourceFileLoader(name, str(path))
-    with suppress(SyntaxError, OSError, EOFError, ValueError):
-        if sys.dont_write_bytecode:  # then it may be older than the last import
-            ran = loader.get_code(name)
+        if level:
+            name = resolve_name("." * level + name, globals["__package__"])
+        elif self._is_neighbour(top_level):
+            name = f"{self._prefix}.{name}"
         else:
-            ran = marshal.loads(bytecode.read_bytes()[_BYTECODE_HEADER_BYTES:])
-        if ran != loader.source_to_code(path.read_bytes(), str(path)):
-            bytecode.unlink()
-            return True
-    return False
+            self.other_imports.update([name, *(f"{name}.{child}" for child in fromlist or ())])
+            return builtins.__import__(name, globals, locals, fromlist)
+        module = self.load(name)
+        for child in getattr(module, "__all__", ()) if fromlist == ("*",) else fromlist or ():
+            places = getattr(module, "__path__", [])
+            if not hasattr(module, child) and PathFinder.find_spec(child, places):
+                self.load(f"{name}.{child}")
+        return module if fromlist else self.load(f"{self._prefix}.{top_level}")
+
+    def _is_neighbour(self, name: str) -> bool:
+        """A neighbour wins over an installed package, as it would for a script."""
+        if name == "lidbench" or name in sys.stdlib_module_names:
+            return False
+        spec = PathFinder.find_spec(name, self.folders)
+        # Except for a bare folder such as `wandb/`, and for `whisper.py` importing whisper.
+        if spec and spec.origin in (None, str(self._path)):
+            (other,) = find_specs(name)
+            return not (other and other.origin != spec.origin and is_installed(other))
+        return spec is not None
 
 
-def _import_with(name: str, folders: list[str]) -> ModuleType:
-    """Import with `folders` on the path, ahead of whatever other plugins have put there."""
-    for loaded_name, module in list(sys.modules.items()) if _added_paths else []:
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if file and _import_root(loaded_name, file) in _added_paths:
-            del sys.modules[loaded_name]
-    own_paths = [entry for entry in sys.path if entry not in _added_paths]
-    others = [entry for entry in sys.path if entry in _added_paths]
-    sys.path[:] = dict.fromkeys([*own_paths, *folders, *others])
+@contextmanager
+def _on_path(folders: list[str]) -> Iterator[None]:
+    """Put `folders` on `sys.path` for good, ahead of other plugins' folders and loaded modules.
+
+    Pickles and `importlib.import_module` find a plugin's neighbours there.
+    """
+    unload(_from_plugin_paths())
+    usual = [entry for entry in sys.path if entry not in _plugin_paths]
+    sys.path[:] = dict.fromkeys([*usual, *folders, *sys.path])
     importlib.invalidate_caches()
     try:
-        return importlib.import_module(name)
+        yield
     finally:
-        known = {*_added_paths, *(str(Path(entry).absolute()) for entry in own_paths)}
-        _added_paths.extend(entry for entry in sys.path if str(Path(entry).absolute()) not in known)
+        known = {*_plugin_paths, *(str(Path(entry).absolute()) for entry in usual)}
+        added = [entry for entry in sys.path if str(Path(entry).absolute()) not in known]
+        _plugin_paths.extend(added)
 
 
-def _import_root(name: str, file: str) -> str | None:
-    """The entry of `sys.path` through which a Python file was found."""
-    stem = file.removesuffix(".py").removesuffix("/__init__")
-    tail = "/" + name.replace(".", "/")
-    return stem.removesuffix(tail) if stem.endswith(tail) else None
+def _from_plugin_paths() -> list[str]:
+    """The loaded modules that were found through those entries of `sys.path`."""
+    names = []
+    for name, module in list(sys.modules.items()) if _plugin_paths else []:
+        file = str(vars(module).get("__file__")) if isinstance(module, ModuleType) else ""
+        stem = file.removesuffix(".py").removesuffix("/__init__")
+        root = stem.removesuffix("/" + name.replace(".", "/"))
+        if root != stem and root in _plugin_paths:
+            names.append(name)
+    return names

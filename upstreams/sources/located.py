@@ -1,5 +1,6 @@
-"""What every kind of source hands back."""
+"""An upstream whose files are found and fingerprinted, but which is not yet loaded."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -34,6 +35,5 @@ def fingerprint(facts: Any, files: Iterable[Path] = ()) -> str:
     state = xxhash.xxh3_64(json.dumps(facts, sort_keys=True, default=repr).encode())
     for path in files:
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                state.update(block)
+            hashlib.file_digest(file, lambda: state)
     return state.hexdigest()

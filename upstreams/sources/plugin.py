@@ -7,9 +7,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -19,11 +17,9 @@ from ..card import Card, check_switches, defaults_of
 from ..seeding import seeded
 from . import MODULE_OF_SCHEME
 from .describe import Describer, weights_digest
-from .importing import PrivatePackage, forget, load_by_name, outdated_files
-from .imports import Dependencies, find_top_level
+from .importing import import_current
 from .located import Located, fingerprint
-
-_imported: dict[tuple[str, Path], tuple[ModuleType, Dependencies, dict[Path, bytes]]] = {}
+from .modules import find_specs, is_stale, user_modules
 
 
 def locate(card: Card) -> Located:
@@ -32,25 +28,26 @@ def locate(card: Card) -> Located:
         factory, code = card.factory, describe(card.factory)
     else:
         factory, code = import_plugin(card.source, card.folder)
-    facts = [code, describe(with_paths(card.options, card.folder, Path))]
-    dependencies = Dependencies()
-    dependencies.add(describe.modules)
-    if outdated := outdated_files(dependencies):
+    options = describe(with_paths(card.options, card.folder, Path))
+    files = user_modules(describe.modules)
+    for name in filter(is_stale, files):
         raise UserError(
-            f"{outdated[0]} was edited after Python had imported it, so {card.name} would run "
+            f"{files[name]} was edited after Python had imported it, so {card.name} would run "
             "the old code. Restart Python, or reload the module and register it again."
         )
     arguments = with_paths(card.options, card.folder)
-    module, build = built_ahead(lambda: _construct(card.name, factory, arguments))
-    return Located(card, fingerprint([facts, dependencies.facts(), weights_digest(module)]), build)
+    module, build = prebuilt(lambda: _construct(card.name, factory, arguments))
+    return Located(
+        card, fingerprint([code, options, weights_digest(module)], files.values()), build
+    )
 
 
-def note_imports(factory: Callable[..., Any]) -> None:
+def note_sources(factory: Callable[..., Any]) -> None:
     """Remember the sources behind a registered class, so that a later edit is noticed."""
-    describe, dependencies = Describer(), Dependencies()
+    describe = Describer()
     describe(factory)
-    dependencies.add(describe.modules)
-    outdated_files(dependencies)
+    for name in user_modules(describe.modules):
+        is_stale(name)
 
 
 def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
@@ -58,7 +55,8 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
     home, _, attribute = spec.strip().rpartition(":")
     is_file = home.endswith(".py")
     words = [*attribute.split("."), *([] if is_file else home.split("."))]
-    if not all(map(str.isidentifier, words)) or not (is_file or _is_module(home, folder)):
+    importlib.invalidate_caches()
+    if not all(map(str.isidentifier, words)) or not (is_file or find_specs(home, folder)[0]):
         kinds = ", ".join(f"{scheme}:" for scheme in MODULE_OF_SCHEME)
         raise UserError(
             f"Cannot find '{spec}'. Write file.py:Class, or module:Class for an installed module; "
@@ -67,7 +65,7 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
     if is_file and not (path := folder / Path(home).expanduser()).is_file():
         raise UserError(f"There is no file {path}. Correct the path in '{spec}'.")
     with blaming(f"Cannot import {spec}"), seeded(0):
-        module, dependencies = _current(home, folder)
+        module, code = import_current(home, folder)
     try:
         found = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -79,35 +77,7 @@ def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:
         if not defined:
             raise UserError(f"{home} defines no class. Add {attribute} to it.") from None
         raise UserError.unknown(f"class in {home}:", attribute, defined) from None
-    return found, fingerprint([attribute, dependencies.facts()])
-
-
-def _is_module(name: str, folder: Path) -> bool:
-    top_level = name.partition(".")[0]
-    importlib.invalidate_caches()
-    return bool(find_top_level(top_level) or PathFinder.find_spec(top_level, [str(folder)]))
-
-
-def _current(home: str, folder: Path) -> tuple[ModuleType, Dependencies]:
-    """Import once, and again whenever one of the files has changed."""
-    if kept := _imported.pop((home, folder), None):
-        if all(path.is_file() and path.read_bytes() == old for path, old in kept[2].items()):
-            _imported[home, folder] = kept
-            return kept[:2]
-        forget(kept[1])
-
-    def load() -> tuple[ModuleType, Dependencies]:
-        if home.endswith(".py"):
-            return PrivatePackage((folder / Path(home).expanduser()).resolve()).load()
-        return load_by_name(home, folder.absolute())
-
-    module, dependencies = load()
-    if outdated_files(dependencies):
-        forget(dependencies)
-        module, dependencies = load()
-    sources = {path: path.read_bytes() for path in dependencies.digests}
-    _imported[home, folder] = module, dependencies, sources
-    return module, dependencies
+    return found, fingerprint([attribute, code])
 
 
 def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> nn.Module:
@@ -130,10 +100,8 @@ def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) 
     return module
 
 
-def built_ahead(
-    construct: Callable[[], nn.Module],
-) -> tuple[nn.Module, Callable[[], nn.Module]]:
-    """The module, built now, and a builder that hands it to the first who asks."""
+def prebuilt(construct: Callable[[], nn.Module]) -> tuple[nn.Module, Callable[[], nn.Module]]:
+    """Build the module now. The function returns it on the first call, and a new one after that."""
     with seeded(0):
         unclaimed = [construct()]
     return unclaimed[0], lambda: unclaimed.pop() if unclaimed else construct()
@@ -155,7 +123,7 @@ def with_paths(value: Any, folder: Path, kind: Callable[[Path], Any] = str) -> A
 
 @contextmanager
 def blaming(action: str) -> Iterator[None]:
-    """Report whatever foreign code raises, or its call to exit, as the user's to fix."""
+    """Turn an exception or a `sys.exit` in the user's code into a UserError."""
     try:
         yield
     except (UserError, MemoryError):
@@ -167,7 +135,7 @@ def blaming(action: str) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
-    """The fault, with the deepest line that is the user's own, or failing that a library's."""
+    """The error, with the deepest line of its traceback in the user's code, or else a library."""
     fault = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
     if isinstance(error, SyntaxError):
         return f"{error.filename} line {error.lineno}: {type(error).__name__}: {error.msg}"

@@ -22,7 +22,7 @@ from . import hub
 from . import pending_download as pending_source
 from .describe import Describer
 from .located import Located, UnavailableError, fingerprint
-from .plugin import blaming, built_ahead, explain, with_paths
+from .plugin import blaming, explain, prebuilt, with_paths
 from .s3prl_shim import import_hub
 
 _NEEDS_CHECKPOINT = ("_local", "_custom", "_url")
@@ -61,7 +61,7 @@ class S3prlUpstream(nn.Module):
                         setattr(owner, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy's hooks would go on reporting their states to the original."""
+        """Rebind a copy's hooks, which would go on reporting their states to the original."""
         super().__setstate__(state)
         for hook in getattr(self.expert, "hooks", []):
             hook.handler.remove()
@@ -99,13 +99,13 @@ def locate(card: Card, target: str) -> Located:
     def construct() -> nn.Module:
         with (
             blaming(f"s3prl cannot build {card.name}"),
-            _contained(),
-            _noting(downloads, fetch=True),
+            _isolated(),
+            _recording_downloads(downloads, fetch=True),
             torch.serialization.safe_globals(_PLAIN_DATA),
         ):
             return S3prlUpstream(entry(**arguments))
 
-    _, build = built_ahead(construct)
+    _, build = prebuilt(construct)
     return Located(card, fingerprint(facts, downloads), build)
 
 
@@ -117,8 +117,8 @@ def pending_download(card: Card, target: str) -> str | None:
     # Only PaSST downloads from inside its model; the others need not be built.
     unbuilt = {} if name.startswith("passt") else {"_UpstreamExpert": mock.Mock()}
     with (
-        _contained(),
-        _noting(downloads, fetch=False),
+        _isolated(),
+        _recording_downloads(downloads, fetch=False),
         mock.patch.dict(entry.__globals__, unbuilt),
         suppress(Exception),  # it stops at the first file that is not there yet
     ):
@@ -129,7 +129,7 @@ def pending_download(card: Card, target: str) -> str | None:
 def _request(card: Card, target: str) -> tuple[str, Any, dict[str, Any]]:
     """The hub entry's name, its function and its arguments."""
     try:
-        with _contained():
+        with _isolated():
             catalogue = import_hub()
     except Exception as error:
         raise UserError(
@@ -160,15 +160,15 @@ def _request(card: Card, target: str) -> tuple[str, Any, dict[str, Any]]:
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
-    """s3prl reseeds the global generators and prints where results belong."""
+def _isolated() -> Iterator[None]:
+    """Keep s3prl from reseeding the global generators and from printing to stdout."""
     outdated_calls = warnings.catch_warnings(action="ignore", category=FutureWarning)
     with seeded(0), redirect_stdout(sys.stderr), outdated_calls:
         yield
 
 
 @contextmanager
-def _noting(downloads: dict[Path, str], fetch: bool) -> Iterator[None]:
+def _recording_downloads(downloads: dict[Path, str], fetch: bool) -> Iterator[None]:
     """Note each file that s3prl asks its downloader for."""
     downloader = import_module("s3prl.util.download")
     download: Callable[..., None] = downloader._download

@@ -18,7 +18,7 @@ _REBUILDS_TENSORS = {
 }
 
 
-class _Inert:
+class _Stub:
     """Stands in for any other class or function, and only remembers what it was given."""
 
     arguments: tuple[Any, ...] = ()
@@ -30,8 +30,8 @@ class _Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def __call__(self, *arguments: Any) -> "_Inert":
-        return _Inert(*arguments)
+    def __call__(self, *arguments: Any) -> "_Stub":
+        return _Stub(*arguments)
 
     def _ignore(self, *items: Any) -> None:
         pass
@@ -43,7 +43,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _REBUILDS_TENSORS:
             return super().find_class(module, name)
-        return type(name, (_Inert,), {})
+        return type(name, (_Stub,), {})
 
 
 def _load(file: BinaryIO, **options: Any) -> Any:
@@ -58,9 +58,9 @@ def read_checkpoint(path: Path) -> Any:
                 # torch would hand such an archive to its script loader.
                 if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                     raise ValueError("it is a TorchScript program")
-        inert = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_load)
+        stubbing = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_load)
         # Mapping the file leaves the optimiser's state, two thirds of it, on disk.
-        return torch.load(path, "cpu", pickle_module=inert, weights_only=False, mmap=is_zip)
+        return torch.load(path, "cpu", pickle_module=stubbing, weights_only=False, mmap=is_zip)
     except Exception as error:  # a damaged pickle can raise anything
         reason = str(error).partition(". ")[0] or type(error).__name__
         raise UserError(
@@ -74,7 +74,7 @@ def as_plain(value: Any) -> Any:
         return {key: as_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_plain(item) for item in value]
-    if not isinstance(value, _Inert):
+    if not isinstance(value, _Stub):
         return value
     if not isinstance(value.state, dict):
         return as_plain(value.arguments[-1]) if value.arguments else None

@@ -1,4 +1,4 @@
-"""Layers as matrix products: the one place where their precision is chosen."""
+"""Linear and convolution layers as matmuls: the one place where their precision is chosen."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,32 +15,32 @@ Kernel = Callable[..., Tensor]
 """A layer with its weights bound: takes frames and `gelu=`."""
 
 
-class Products:
+class Matmuls:
     """Applies layers in `dtype`; the weights themselves stay fp32.
 
-    Where no gradient is needed, each layer's weights are converted and laid out once.
+    Where no gradient is needed, each layer's weights are converted and prepacked once, then cached.
     """
 
-    def __init__(self, dtype: torch.dtype, keep_weights: bool = True, int8: bool = False) -> None:
-        self.dtype, self._keep_weights, self._int8 = dtype, keep_weights, int8
-        self._kept: dict[nn.Module, tuple[list[tuple[int, int]], Kernel]] = {}
+    def __init__(self, dtype: torch.dtype, cache_weights: bool = True, int8: bool = False) -> None:
+        self.dtype, self._cache_weights, self._int8 = dtype, cache_weights, int8
+        self._cache: dict[nn.Module, tuple[list[tuple[int, int]], Kernel]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[torch.dtype, bool, bool]]:
         # oneDNN's layouts can be neither copied nor pickled.
-        return Products, (self.dtype, self._keep_weights, self._int8)
+        return Matmuls, (self.dtype, self._cache_weights, self._int8)
 
     def linear(
         self, rows: Tensor, *layers: nn.Module, gelu: bool = False, int8: bool = True
     ) -> Tensor:
-        """Apply `layers` side by side to the last axis of `rows`. A small one may forgo int8."""
+        """Apply `layers` to the last axis of `rows` and concatenate their outputs."""
 
-        def build(is_kept: bool) -> Kernel:
+        def build(is_cached: bool) -> Kernel:
             weights, biases = zip(*map(_weights, layers), strict=True)
-            if is_kept and self._int8 and int8:
+            if is_cached and self._int8 and int8:
                 return Int8Linear(torch.cat(weights), torch.cat(biases), self.dtype)
             weights = [weight.to(self.dtype) for weight in weights]
             weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-            weight = onednn.pack(weight) if is_kept else weight
+            weight = onednn.pack(weight) if is_cached else weight
             return partial(onednn.linear, weight=weight, bias=torch.cat(biases).to(self.dtype))
 
         return self._kernel(rows, layers, build)(rows.to(self.dtype), gelu=gelu)
@@ -49,15 +49,15 @@ class Products:
         """An unpadded convolution of `(clips, time, channels)`."""
         (kernel,), (stride,), groups = layer.kernel_size, layer.stride, layer.groups
 
-        def build(is_kept: bool) -> Kernel:
+        def build(is_cached: bool) -> Kernel:
             weight, bias = (tensor.to(self.dtype) for tensor in _weights(layer))
             matrix = weight.transpose(1, 2).flatten(1) if groups == 1 else None
-            if is_kept and onednn.takes(weight):
+            if is_cached:
                 weight = onednn.pack_conv(weight, stride, groups)
                 matrix = None if matrix is None else onednn.pack(matrix)
 
             def apply(frames: Tensor, gelu: bool) -> Tensor:
-                # A product copies the windows, but needs no new plan or layout for each length.
+                # A matmul copies the windows, but needs no new plan or layout for each length.
                 is_planned = weight.is_mkldnn and frames.shape[1] >= onednn.TYPICAL_ROWS
                 if matrix is not None and not is_planned:
                     windows = frames.unfold(1, kernel, stride).mT.flatten(2).contiguous()
@@ -69,7 +69,7 @@ class Products:
 
         return self._kernel(frames, (layer,), build)(frames.to(self.dtype), gelu=gelu)
 
-    def of_samples(self, windows: Tensor, weights: Tensor) -> Tensor:
+    def first_conv(self, windows: Tensor, weights: Tensor) -> Tensor:
         """GELU of `(clips, time, kernel)` times each clip's own `(clips, kernel, channels)`.
 
         bf16 would quantise a waveform to 8 bits, so each factor is split into two bf16 parts.
@@ -88,16 +88,16 @@ class Products:
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         learns = torch.is_grad_enabled() and any(t.requires_grad for t in (rows, *parameters))
         awaits_update = any(parameter.grad is not None for parameter in parameters)
-        if learns or awaits_update or not self._keep_weights:
-            # Fused optimisers change weights without marking them, so a kept copy would go stale.
-            self._kept.pop(layers[0], None)
+        if learns or awaits_update or not self._cache_weights:
+            # Fused optimisers change weights without marking them, so a cached copy goes stale.
+            self._cache.pop(layers[0], None)
             return build(False)
         stamp = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
-        kept = self._kept.get(layers[0])
-        if kept is None or kept[0] != stamp:
+        cached = self._cache.get(layers[0])
+        if cached is None or cached[0] != stamp:
             with torch.no_grad():
-                kept = self._kept[layers[0]] = stamp, build(True)
-        return kept[1]
+                cached = self._cache[layers[0]] = stamp, build(True)
+        return cached[1]
 
 
 def _weights(layer: Any) -> tuple[Tensor, Tensor]:

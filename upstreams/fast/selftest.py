@@ -1,0 +1,58 @@
+"""Trying accelerated kernels against plain torch, once in each process."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from ..._utils.progress import say
+
+Random = Callable[..., Tensor]
+"""Takes a shape and gives random values in the dtype under test."""
+Trial = Callable[[Random], Iterable[tuple[Tensor, Tensor]]]
+"""Yields a kernel's outputs, each with what plain torch gives in float64."""
+
+_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+
+class SelfTest:
+    """All kernels are tried at the first use of any, so that one line can name all that fail."""
+
+    def __init__(self, trials: Callable[[], dict[tuple[str, torch.dtype], Trial]]) -> None:
+        self._trials, self._lock = trials, threading.Lock()
+        self._passed: set[tuple[str, torch.dtype]] | None = None
+
+    def passes(self, kernel: str, dtype: torch.dtype) -> bool:
+        with self._lock:
+            if self._passed is None:
+                self._passed = self._run()
+        return (kernel, dtype) in self._passed
+
+    def _run(self) -> set[tuple[str, torch.dtype]]:
+        faults = {key: _fault(trial, key[1]) for key, trial in self._trials().items()}
+        if failed := {kernel: fault for (kernel, _), fault in faults.items() if fault}:
+            listed = ", ".join(f"{kernel} ({fault})" for kernel, fault in failed.items())
+            say(
+                f"Some accelerated kernels fail with torch {torch.__version__} on this machine, "
+                f"so plain torch, which is slower, runs in their place: {listed}."
+            )
+        return {key for key, fault in faults.items() if not fault}
+
+
+def _fault(trial: Trial, dtype: torch.dtype) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype)
+
+    try:
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+            for found, expected in trial(random):
+                is_alike = (found.shape, found.dtype) == (expected.shape, dtype)
+                limit = _TOLERANCES[dtype] * expected.norm()
+                if not (is_alike and (found - expected).norm() <= limit):
+                    return "wrong results"
+    except Exception as error:  # a private operator may be gone, or take other arguments
+        return type(error).__name__
+    return None

@@ -1,0 +1,86 @@
+"""What `Upstream` and finetuning ask of a module, whatever its kind."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .. import UserError
+from .contract import shape_fault
+
+_CNN = "feature_extractor"
+
+
+class Calibration(NamedTuple):
+    """What the fixed clip showed."""
+
+    probe: Tensor
+    precision: str
+    precision_error: float | None
+
+
+class Encoder(nn.Module):
+    """The defaults for finetuning follow the conventions that a plugin is asked to keep."""
+
+    is_packed = False
+    """Whether it is on the fast path: it needs no padding, runs in lanes and has an int8 form."""
+    calibration: Calibration | None = None
+    """Set by an encoder that need not run the fixed clip to know."""
+
+    def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
+        """One fp32 `(states, frames, width)` tensor per clip, for all states or those named."""
+        raise NotImplementedError
+
+    def set_precision(self, precision: str, device: torch.device, cache_weights: bool) -> None:
+        """Without `cache_weights`, it keeps no converted copy of its weights."""
+        raise NotImplementedError
+
+    def blocks(self) -> list[nn.Module]:
+        lists = [part for part in self.modules() if isinstance(part, nn.ModuleList)]
+        return list(max(lists, key=num_parameters, default=[]))
+
+    def cnn(self) -> list[nn.Module]:
+        """The convolutions that turn the signal into frames."""
+        return [part for path, part in self.named_modules() if path.split(".")[-1] == _CNN]
+
+    def final_norms(self) -> list[nn.Module]:
+        """What follows the last block, and trains with it."""
+        return []
+
+    def fixed_modules(self) -> list[nn.Module]:
+        """Those whose weights are constants, and never train."""
+        return []
+
+    def enable_checkpointing(self) -> None:
+        """Recompute each block's activations in the backward pass."""
+        for block in self.blocks():
+            forward: Any = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = forward
+
+
+class PlainEncoder(Encoder):
+    """Adapts any module that follows the upstream contract. Its bf16 is autocast."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__()
+        self.module, self._name, self._is_bf16 = module, name, False
+
+    def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
+        with torch.autocast(waves[0].device.type, torch.bfloat16, enabled=self._is_bf16):
+            clips = self.module(waves)
+        if fault := shape_fault(clips, len(waves)):
+            raise UserError(
+                f"{self._name} returned {fault}. Its forward must return a list with one "
+                "(states, frames, width) tensor for each clip."
+            )
+        return [(clip if states is None else clip[list(states)]).float() for clip in clips]
+
+    def set_precision(self, precision: str, device: torch.device, cache_weights: bool) -> None:
+        self._is_bf16 = precision == "bf16"
+
+
+def num_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
