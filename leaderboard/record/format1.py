@@ -33,15 +33,13 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     system = {"kind": kind, "settings": settings, "chosen_on_dev": chosen}
     system["fingerprint"] = training.pop("head_fingerprint")
     if kind == "recogniser":
-        settings["head"] = kind
+        settings["head"], result["config"] = kind, old["config"] | {"seed": None}
         if not any(str(value).startswith("/") for value in old["config"]["align"].values()):
             system["fingerprint"] = "anchors-1"  # it covered no file, only this name of the method
     # What these two settings read of train is covered only by the fingerprint of all the data.
     reads_more = "window.vocals" in settings or settings.get("train.sampler") == "upsample"
     fitted_on = old["data"]["fingerprint"] if reads_more else training_data_key(old["data"])
-    if kind == "fused":  # its settings and upstream do not tell which systems it fuses
-        fitted_on = digest([member["id"] for member in old["fusion"]["members"]])
-    seed = None if kind == "recogniser" else old["config"].get("seed")
+    seed = result["config"].get("seed")
     system["key"] = system_key(system, seed, upstream["fingerprint"], fitted_on)
 
     if kind != "trained":
