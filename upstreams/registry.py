@@ -40,10 +40,7 @@ def register(name: str, source: str | Callable[..., Any], **facts: Any) -> None:
     if isinstance(source, str):
         _registered[name] = Card(name, source, **facts)
     else:
-        from .sources.plugin import note_sources
-
         _registered[name] = Card(name, f"python:{name}", factory=source, **facts)
-        note_sources(source)
 
 
 def cards() -> dict[str, Card]:

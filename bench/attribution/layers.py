@@ -21,7 +21,7 @@ from . import gradients
 from .probes import probe_accuracy
 
 # A head on frames costs dozens of passes over each clip, so it is explained on a fixed sample.
-_SAMPLE_MINUTES = {"cpu": 5.0, "cuda": 300.0}
+_CPU_SAMPLE_MINUTES, _GPU_SAMPLE_MINUTES = 5.0, 300.0
 _POOLED_SAMPLE_MINUTES = 1200.0
 _PROBE_MINUTES_PER_LANGUAGE = 10.0
 
@@ -39,7 +39,7 @@ def attribute_layers(
     model: Downstream, objective: Objective, feed: Feed, minutes: float | None = None
 ) -> Attribution:
     """Explain `model` on at most about `minutes` of each test split's in-set clips."""
-    data, sample = objective.data, _SAMPLE_MINUTES[feed.upstream.device.type]
+    data, sample = objective.data, _CPU_SAMPLE_MINUTES if model.mix.is_cpu else _GPU_SAMPLE_MINUTES
     minutes = minutes or (_POOLED_SAMPLE_MINUTES if model.pools_first else sample)
     splits = [split for split in data.scored_splits if split != "dev"] or ["dev"]
     samples = [_sample(data, split, hours=minutes / 60) for split in splits]

@@ -18,6 +18,8 @@ def probe_accuracy(num_classes: int, train: Examples, dev: Examples, test: Examp
     (train_x, train_y), (dev_x, dev_y), (test_x, test_y) = (
         (means.double().cpu().numpy(), labels.cpu().numpy()) for means, labels in (train, dev, test)
     )
+    if num_classes == 1:
+        return 1.0
     scaler, one_hot = StandardScaler().fit(train_x), np.eye(num_classes)
     train_x, dev_x, test_x = map(scaler.transform, (train_x, dev_x, test_x))
     probes = (Ridge(p * len(train_y)).fit(train_x, one_hot[train_y]) for p in _PENALTIES)

@@ -56,8 +56,8 @@ def measure_signatures(cells: Sequence[Cell], device: str, located: Located | No
     runner = _runner(cells[0], device, located)
     for cell in cells:
         data = TaskData.without_clips(cell.data, cell.config.target)
-        cell.signatures = runner.build(cell.config, data).signatures()
-        if not cell.runs():
+        had_runs, cell.signatures = cell.runs(), runner.build(cell.config, data).signatures()
+        if had_runs and not cell.runs():
             say(f"{cell.slot.label} no longer computes what it did, so it gets a new run.")
 
 

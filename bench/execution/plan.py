@@ -13,7 +13,7 @@ from ...tasks.protocol.task_data import DataSpec, TaskData, prepare
 from ..config.keys import Config
 from ..features.space import Pin
 from ..runs.cell import Cell, find_runs
-from ..runs.identity import request_key
+from ..runs.identity import has_plugin, request_key
 from ..runs.status import Slot
 from .grid import Grid
 
@@ -89,7 +89,7 @@ def by_upstream(cells: Iterable[Cell]) -> list[list[Cell]]:
     groups = defaultdict(list)
     for cell in cells:
         shares = cell.config.frozen and cell.config.head_spec.is_network
-        groups[(cell.upstream_fingerprint, cell.config.precision) if shares else cell].append(cell)
+        groups[(cell.config.upstream, cell.config.precision) if shares else cell].append(cell)
     return list(groups.values())
 
 
@@ -150,7 +150,9 @@ def make_plan(grid: Grid) -> Plan:
     for cell in plan.cells:
         first = first_of.setdefault(cell.key, cell)
         cell.folder_name = first.folder_name
-        if first is not cell and first.data == cell.data:
+        if first is not cell and has_plugin(cell.config):
+            first.has_twin = cell.has_twin = True
+        elif first is not cell and first.data == cell.data:
             say(f"{cell.slot.label} is the same system as {first.slot.label}, so they share a run.")
     find_runs(plan.cells)
     return plan

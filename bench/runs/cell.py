@@ -36,6 +36,8 @@ class Cell:
     """What its upstream and head compute today, once that is known."""
     other_folders: list[Path] = field(default_factory=list)
     """Runs of this system under other names, such as those that lidbench 0.1.0 gave."""
+    has_twin: bool = False
+    """Another cell has its key, although their plugins may compute different things."""
     error: Exception | None = None
 
     @cached_property
@@ -110,7 +112,8 @@ class Cell:
     @property
     def needs_signatures(self) -> bool:
         """Whether only running its upstream and head shows which runs are of this system."""
-        return not self.signatures and any(run["system"].get("signatures") for run in self.runs())
+        has_signed_runs = any(run["system"].get("signatures") for run in self.runs())
+        return not self.signatures and (has_signed_runs or self.has_twin)
 
     def read_signatures(self) -> None:
         """Take those that this very code gave before, in a run or when it was last checked."""

@@ -52,7 +52,12 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
     )
     # lidbench 0.1.0 took plugins' fingerprints in another way.
     is_comparable = result["format"] > 1 or not has_plugin(config)
-    if is_comparable and config.head_spec.is_network and located and located.fingerprint != upstream.get("fingerprint"):
+    if (
+        is_comparable
+        and config.head_spec.is_network
+        and located
+        and located.fingerprint != upstream.get("fingerprint")
+    ):
         raise UserError(_CHANGED.format(part="upstream"))
     if is_comparable and system_facts(config)["fingerprint"] != result["system"]["fingerprint"]:
         raise UserError(_CHANGED.format(part="head"))

@@ -13,8 +13,11 @@ def file_name(text: str) -> str:
 
 
 def key_and_value(text: str) -> str:
-    """`key=value`, or `key=PATH` if the value is a place on someone's machine or network."""
-    return f"{text.partition('=')[0]}=PATH" if _HAS_FOLDER.search(text) else text
+    """`key=value`. Of a place on someone's machine, only a manifest's or card's name is kept."""
+    if not _HAS_FOLDER.search(text):
+        return text
+    is_kept = re.fullmatch(r"[^=]*=/[^+]*\.(csv|tsv|jsonl?|parquet|ya?ml)", text)
+    return f"{text.partition('=')[0]}={file_name(text) if is_kept else 'PATH'}"
 
 
 def corpus_name(result: Result) -> str:

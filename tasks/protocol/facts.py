@@ -10,6 +10,8 @@ from ..audio.index import AUDIO_KEY
 from ..manifest.reader import FILE_COLUMNS
 from .ledger import Ledger
 
+_NOT_DESCRIPTIONS = ("id", "origin", "vocals", "start", "end", "seconds", "_domain", *FILE_COLUMNS)
+
 
 def data_facts(
     clips: pl.DataFrame, languages: list[str], splits: dict[str, Any], ledger: Ledger, *more: str
@@ -37,11 +39,11 @@ def split_facts(clips: pl.DataFrame, *columns: str) -> dict[str, dict[str, Any]]
 def one_split_facts(table: pl.DataFrame, trained: set[str], *columns: str) -> dict[str, Any]:
     speakers = set(table["speaker"].drop_nulls())
     # Ids may be paths, and another corpus's columns are empty here.
-    others = table.drop("id", "origin", *FILE_COLUMNS, strict=False)
+    others = table.drop(*_NOT_DESCRIPTIONS, strict=False)
     given = [column.name for column in others.iter_columns() if column.count()]
     return {
         "fingerprint": _hash_rows(table.select(*AUDIO_KEY, "language", *columns)),
-        "columns": digest([sorted(given), _hash_rows(others.select(given or AUDIO_KEY))]),
+        "columns": digest([sorted(given), _hash_rows(others.select(given or "content"))]),
         "clips": len(table),
         "minutes": round(table["seconds"].sum() / 60, 2),
         "speakers": len(speakers),

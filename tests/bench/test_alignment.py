@@ -164,13 +164,13 @@ def test_both_tasks_reach_the_leaderboard(tiny, songs):
     assert (site.skipped, len(site.rows)) == ([], 4)
     assert "align.segment=false" in site.page.read_text("utf-8")
     assert "DE2, segmented" in Path("site/published.html").read_text("utf-8")
-    with pytest.raises(UserError, match="trained nothing"):
+    with pytest.raises(UserError, match="tells no languages apart"):
         predict(first["run_dir"], ["1.wav"])
     with pytest.raises(UserError):
         fuse(first["run_dir"])
 
     Path("words.csv").write_text(Path("words.csv").read_text("utf-8").replace("5", "5.5"), "utf-8")
-    assert run(task="lyrics-alignment", **keys)["id"] != first["id"]
+    assert run(task="lyrics-alignment", **keys)["run_dir"] != first["run_dir"]
 
 
 def test_a_sweep_leaves_out_what_means_nothing(tiny, songs):

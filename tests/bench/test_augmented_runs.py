@@ -56,7 +56,9 @@ def test_a_run_and_its_row_follow_the_sources_audio_not_their_place(toy, tmp_pat
     run_with("b", seed=2)
     write_audio(tmp_path / "b/musan/noise/hum.wav", tone(6000, 1))
     assert run_with("b")["id"] != first["id"]
-    assert sorted([run.seed for run in row.runs] for row in to_rows(load_runs([Path("runs")])[0])) == [[1], [1, 2]]
+    assert sorted(
+        [run.seed for run in row.runs] for row in to_rows(load_runs([Path("runs")])[0])
+    ) == [[1], [1, 2]]
 
     # The first run's folders are gone by now.
     assert len(attribute(first["run_dir"])["probes"]) == 3

@@ -94,7 +94,7 @@ def test_modes_follow_the_phase_and_the_warm_up(toy, tmp_path, monkeypatch):
     for tuning, second in (("frozen", head_only), ("full", both)):
         modes.clear()
         run(keys, tuning=tuning, feed="live", train={"epochs": 2, "warmup_epochs": 1})
-        assert [m for m in modes if len(m) == 2] == [head_only, scoring, second, scoring, scoring]
+        assert [m for m in modes if len(m) == 2] == [head_only, scoring, second, *[scoring] * 3]
 
 
 def test_recomputing_activations_changes_no_score(toy, tmp_path):

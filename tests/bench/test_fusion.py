@@ -101,7 +101,6 @@ def test_untrained_languages_in_dev_are_left_out_and_missing_ones_are_named(tmp_
     [
         ({"splits": SPLITS | {"dev": clip_table(149, split="dev")}}, r"dev clips .*150 and 149"),
         ({"splits": SPLITS | {"test": clip_table(200)}}, "their test clips differ"),
-        ({"splits": SPLITS | {"songs": clip_table(50)}}, "second has these splits: songs"),
         ({"languages": LANGUAGES[:4]}, "first has these languages: spa"),
         ({"facts": {"data.splits.train.fingerprint": "x"}}, "their train clips differ"),
         ({"task": "slid"}, "lid in the first and slid"),
@@ -126,7 +125,7 @@ def test_other_mistakes_are_explained(tmp_path):
         (lambda: fuse(broken), "a log-probability for each language"),
         (lambda: fuse(a, seed=2), "Unknown key"),
         (lambda: fuse(calibrated, cut), "Fuse its members instead"),
-        (lambda: attribute(calibrated), "Attribute one of its members"),
+        (lambda: attribute(calibrated), "Give one of its members"),
     ):
         with pytest.raises(UserError, match=message):
             attempt()

@@ -19,7 +19,7 @@ from lidbench.bench.runs.status import statuses
 from lidbench.bench.systems import restore
 from lidbench.bench.systems.network_runner import NetworkRunner
 from lidbench.leaderboard.site import build_site
-from lidbench.upstreams import load
+from lidbench.upstreams import load, registry
 
 QUICK = {"upstream": "fbank", "train.epochs": 3, "train.batch_size": 8}
 MASKS = """import numpy as np, torch
@@ -276,6 +276,31 @@ def test_two_names_for_one_upstream_share_a_run(toy, capsys):
     outcome = sweep(QUICK, data=toy, upstream="fbank,mine.yaml")
     assert [result["upstream"]["name"] for result in outcome["runs"]] == ["fbank"]
     assert "mine is the same system as fbank" in capsys.readouterr().err
+
+
+def test_plugins_that_only_their_signatures_tell_apart_get_a_run_each_in_one_sweep(toy):
+    for folder, bins in (("a", 80), ("b", 1)):
+        Path(folder).mkdir()
+        Path(folder, "helper.py").write_text(f"import numpy as np\nMASK = np.arange(80) < {bins}")
+        lazy = MASKS.replace('np.load("mask.npy")', '__import__("helper").MASK')
+        Path(folder, "masks.py").write_text(lazy)
+    outcome = sweep(QUICK, data=toy, upstream="*/masks.py:ReadingUpstream")
+    accuracies = {row["upstream"]: row["value"] for row in outcome["rankings"]}
+    assert accuracies["a-ReadingUpstream"] > accuracies["b-ReadingUpstream"]
+
+
+def test_an_edited_notebook_class_gets_a_new_run(toy, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+    def result(cell):
+        exec(cell, namespace := {"__name__": "__main__"})
+        registry.register("mine", namespace["ReadingUpstream"])
+        return run(QUICK, data=toy, upstream="mine")
+
+    save_mask(80)
+    first = result(MASKS)
+    assert result(MASKS.replace("abs()", "abs().sqrt()"))["id"] != first["id"]
+    assert result(MASKS) == first
 
 
 def test_a_store_of_more_states_is_topped_up(tmp_path, seen):

@@ -155,7 +155,7 @@ def test_the_best_epochs_are_averaged_across_an_interruption(release, monkeypatc
 
     def interrupted(self):
         if len(epochs) == 2:
-            for learner, path in self._paths.items():
+            for learner, path in self._checkpoints.items():
                 learner.save(path)
             raise RuntimeError("cut off")
 
@@ -178,7 +178,10 @@ def test_one_vector_a_clip_completes_and_pooled_is_ranked_apart(release):
     pooled = short_run(release, "ml-superb-lid-10min", spy("OneVector"), head="linear")
     assert "the head is not ctc" in pooled["task"]["departures"]
     benchmarks = load_board([Path("runs")]).benchmarks
-    assert sorted(benchmark.result["task"]["decision"] for benchmark in benchmarks) == ["ctc", "pooled"]
+    assert sorted(benchmark.result["task"]["decision"] for benchmark in benchmarks) == [
+        "ctc",
+        "pooled",
+    ]
     assert compare(Path(ctc["run_dir"]), Path(pooled["run_dir"]))["test"]["n"] == 6
     with pytest.raises(UserError, match="not trained with CTC"):
         open_recogniser(Path(pooled["run_dir"]), False, {})
@@ -258,7 +261,7 @@ def test_published_figures_come_out_under_their_headings(runs, tmp_path, monkeyp
             result = json.loads((folder / "result.json").read_bytes())
             del result["task"]["departures"]
             result["upstream"] |= {"name": "own", "fingerprint": "own"} if system == "own" else {}
-            result["config"]["mono"] = mono
+            result["config"]["mono"], result["system"]["key"] = mono, folder.name
             # These cancel only if runs are first averaged within their language.
             shift = {"eng1": 0.09, "rus": -0.03}.get(mono, 0)
             for figure in (figure for figure in FIGURES if figure.task == task):

@@ -107,7 +107,7 @@ def test_the_command_holds_the_chosen_config_as_text(tmp_path):
     build_site([tmp_path / "runs"], tmp_path / "site")
     command = re.search("<code>(.*)</code>", only_row_page(tmp_path / "site"), re.DOTALL)[1]
     assert shlex.split(html.unescape(command).replace("\\\n", "")) == [
-        "lidbench", "run", "task=lid", "data=PATH", "upstream=it's $(x)",
+        "lidbench", "run", "task=lid", "data=manifest.csv", "upstream=it's $(x)",
         "head=linear", "seed=1", "train.lr=0.003",
         "train.sizes=[1,2]", "layer_norm=true",
     ]  # fmt: skip

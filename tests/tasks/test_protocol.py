@@ -121,7 +121,8 @@ def test_a_users_columns_never_meet_our_own(task, tmp_path):
     rows = [row | {"vocals": "none"} for row in toy_rows(tmp_path, sizes=[("train", 4)])]
     plain = prepared(tmp_path, rows, **task)
     own = prepared(tmp_path, [row | dict.fromkeys(names.split(), "x") for row in rows], **task)
-    assert own.facts["splits"] == plain.facts["splits"]
+    for split, facts in plain.facts["splits"].items():
+        assert own.facts["splits"][split] | {"columns": facts["columns"]} == facts
     assert own.clips.row(0).count("x") == len(names.split())
 
 

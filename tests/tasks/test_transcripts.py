@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks.metrics.error_rates import errors
 from lidbench.tasks.metrics import compute_metrics
+from lidbench.tasks.metrics.error_rates import errors
 from lidbench.tasks.protocol.transcripts import Target
 
 ASR, LID, JOINT = Target(False, True), Target(True, False), Target(True, True)
@@ -93,7 +93,9 @@ def test_error_rates_match_jiwer(seed):
 
     rows = [(f"l{number % 20}", sentence(1), sentence(0)) for number in range(90)]
     table, (languages, references, hypotheses) = table_of(rows), map(list, zip(*rows, strict=True))
-    assert compute_metrics(table.drop("predicted"), [])["cer"] == pytest.approx(jiwer.cer(references, hypotheses))
+    assert compute_metrics(table.drop("predicted"), [])["cer"] == pytest.approx(
+        jiwer.cer(references, hypotheses)
+    )
     phones = np.sum([errors(Target(False, True, "jpn"), *row[1:]) for row in rows], axis=0)
     assert phones[0] / phones[1] == pytest.approx(jiwer.wer(references, hypotheses))
     each = sorted(

@@ -16,7 +16,6 @@ from lidbench.upstreams import load, register, registry
 from lidbench.upstreams.registry import cards, expand, resolve
 from lidbench.upstreams.scaffold import new
 from lidbench.upstreams.sources import locate, pending_download
-from lidbench.upstreams.sources.plugin import import_plugin
 
 PLUGIN = """\
 import torch
@@ -76,14 +75,6 @@ IMPORTS = {
     "relative": ("lab/helper.py", {"top": "from . import helper"}),
     "transitive": ("lab/helper.py", {"lazy": "from middle import helper"}),
     "bare folder": ("lab/parts/helper.py", {"lazy": "from parts import helper"}),
-    "by name": (
-        "lab/helper.py",
-        {"lazy": "import importlib as i; helper = i.import_module('helper')"},
-    ),
-    "computed": (
-        "lab/parts/helper.py",
-        {"lazy": "helper = __import__('parts.' + 'helper').helper"},
-    ),
     "added path": (
         "far/helper.py",
         {"top": "import sys; sys.path.insert(0, 'far'); import helper"},
@@ -107,13 +98,12 @@ def test_an_edited_module_is_run_afresh(style):
     assert (seen[0] != seen[1]) == ("top" in parts)
 
 
-@pytest.mark.parametrize("parts", [{"lazy": "import tools"}, {"top": "import tools"}])
-def test_an_edited_package_on_the_path_is_run_afresh(parts):
-    write("shared_code/tools/__init__.py", "from .constants import VALUE")
+def test_an_edited_package_on_the_path_is_run_afresh():
+    write("shared_code/tools/__init__.py", "from .constants import value")
     sys.path.append(str(Path("shared_code").absolute()))
-    plugin("lab/mine.py", "tools.VALUE", **parts)
+    plugin("lab/mine.py", "tools.value()", top="import tools")
     for value in (1, 2):
-        write("shared_code/tools/constants.py", f"VALUE = {value}")
+        write("shared_code/tools/constants.py", f"def value(): return {value}")
         assert value_of(load("lab/mine.py:Mine")) == value
 
 
@@ -155,27 +145,21 @@ def test_editing_the_plugin_changes_code_and_fingerprint(name):
     assert first.located.fingerprint != second.located.fingerprint
 
 
-def test_bytecode_left_by_another_process_is_not_trusted():
-    write("stale.py", "VALUE = 1")
-    python("import py_compile; py_compile.compile('stale.py')")
-    write("stale.py", "VALUE = 2")
-    assert import_plugin("stale:VALUE", Path.cwd())[0] == 2
-
-
-def test_a_module_that_the_user_imported_and_then_edited_is_run_afresh():
-    write("shared_code/tools.py", "VALUE = 1")
-    sys.path.append(str(Path("shared_code").absolute()))
-    importlib.import_module("tools")
-    write("shared_code/tools.py", "VALUE = 22")
-    plugin("lab/mine.py", "tools.VALUE", top="import tools")
-    assert value_of(load("lab/mine.py:Mine")) == 22
-
-
 def test_card_options_keep_their_types():
     write("card.yaml", "source: m.py:M\nrevision: 12e4\noptions: {floor: 1e-5, tag: '1e5'}")
     card = resolve("card.yaml#other")
     assert (card.name, card.revision) == ("other", "12e4")
     assert card.options == {"floor": 1e-5, "tag": "1e5"}
+
+
+@pytest.mark.parametrize("source", ["model:Mine", "model.py:Mine"])
+def test_cards_in_two_folders_may_name_the_same_modules(source):
+    top = "import importlib; helper = importlib.import_module('helper')"
+    for value in (1, 2):
+        plugin(f"{value}/model.py", "helper.VALUE", top=top)
+        write(f"{value}/helper.py", f"VALUE = {value}")
+        write(f"{value}/card.yaml", f"source: {source}")
+    assert [value_of(load(f"{value}/card.yaml")) for value in (1, 2, 1)] == [1, 2, 1]
 
 
 def test_plugins_with_the_same_file_names_stay_apart():
@@ -261,30 +245,14 @@ def notebook(cell):
     return namespace
 
 
-def test_a_notebook_class_counts_by_its_code_and_what_it_reads():
-    top = "CONFIG = {'scale': 1}\ncalls = []\ndef scale(): calls.append(1); return CONFIG['scale']"
-    cell = PLUGIN.format(value="scale()", top=top, init="", lazy="")
-    namespace = notebook(cell)
-    first = load("mine").located.fingerprint
-    assert fingerprint_of("mine") == first
-    namespace["CONFIG"]["scale"] = 2
-    assert fingerprint_of("mine") != first
-    notebook(cell.replace("return CONFIG", "return -CONFIG"))
-    assert fingerprint_of("mine") != first
-    notebook("\n\n" + cell)
-    assert fingerprint_of("mine") == first
-
-
-def test_a_registered_class_whose_file_was_edited_is_refused_until_reloaded():
+def test_a_registered_class_counts_by_its_name_and_its_file():
     plugin("labmodel.py", "1")
     sys.path.append(str(Path.cwd()))
-    module = importlib.import_module("labmodel")
-    register("mine", module.Mine)
+    for name in ("mine", "other"):
+        register(name, importlib.import_module("labmodel").Mine)
+    first = fingerprint_of("mine")
     plugin("labmodel.py", "22")
-    with pytest.raises(UserError, match=r"labmodel.py was edited"):
-        load("mine")
-    register("mine", importlib.reload(module).Mine)
-    assert value_of(load("mine")) == 22
+    assert len({first, fingerprint_of("mine"), fingerprint_of("other")}) == 3
 
 
 def test_cards_give_the_same_fingerprint_in_a_job_that_starts_elsewhere():

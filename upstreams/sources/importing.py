@@ -4,70 +4,67 @@ import builtins
 import importlib
 import itertools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .located import fingerprint
-from .modules import find_specs, is_installed, is_stale, unload, user_modules, with_their_packages
+from .modules import find_specs, is_installed, plugin_folders, user_modules
 
-
-class _Imported(NamedTuple):
-    module: ModuleType
-    fingerprint: str
-    sources: dict[Path, bytes]
-    imports: set[str]
-    """The ordinary modules that it imports. Like `sources`, it grows as its functions run."""
-
-
-_imported: dict[tuple[str, Path], _Imported] = {}
-_package_numbers = itertools.count()
-_plugin_paths: list[str] = []
-"""The entries of `sys.path` that are there for a plugin."""
+_imported: dict[tuple[str, Path], tuple[ModuleType, str, dict[Path, bytes]]] = {}
+_PRIVATE, _package_numbers = "_lidbench_plugin_", itertools.count()
 
 
 def import_current(home: str, folder: Path) -> tuple[ModuleType, str]:
     """The module that `file.py` or a dotted name gives, and the fingerprint of its sources."""
-    imported = _imported.pop((home, folder), None)
-    if not (imported and _is_current(imported, home)):
-        imported = _import(home, folder)
-        if not _is_current(imported, home):  # it met a module that was loaded before an edit
-            imported = _import(home, folder)
-    _imported[home, folder] = imported
-    return imported.module, imported.fingerprint
-
-
-def _is_current(imported: _Imported, home: str) -> bool:
-    """Whether no file has changed. If an ordinary module has, this unloads the plugin's."""
-    ordinary = with_their_packages(user_modules(imported.imports, _own_package(home)))
-    if stale := list(filter(is_stale, ordinary + _from_plugin_paths())):
-        unload(stale + ordinary)
-    sources = imported.sources.items()
-    return not stale and all(path.is_file() and path.read_bytes() == old for path, old in sources)
-
-
-def _import(home: str, folder: Path) -> _Imported:
+    if (home, folder) in _imported:
+        module, code, sources = _imported[home, folder]
+        if all(path.is_file() and path.read_bytes() == old for path, old in sources.items()):
+            return module, code
+        _unload(sources)
     if home.endswith(".py"):
         package = _PrivatePackage((folder / Path(home).expanduser()).resolve())
-        with _on_path(package.folders):
-            module = package.load(package.plugin_name)
-        imports, sources = package.other_imports, package.sources
+        _add_to_path(package.folders)
+        module, sources = package.load(package.plugin_name), package.sources
+        others = user_modules(package.other_imports)
     else:
-        with _on_path([str(folder.absolute())]):
-            module = importlib.import_module(home)
-        imports, sources = {home}, {}
-    ordinary = user_modules(imports, _own_package(home))
-    sources.update({path: path.read_bytes() for path in ordinary.values()})
-    return _Imported(module, fingerprint(list(sources.values())), sources, imports)
+        _add_to_path([str(folder.absolute())])
+        module, sources = importlib.import_module(home), {}
+        # Its own package counts even if installed, since a reinstall may keep the version.
+        others = user_modules([home], own_package=home.partition(".")[0])
+    sources |= {path: path.read_bytes() for path in others.values()}
+    _imported[home, folder] = module, fingerprint(list(sources.values())), sources
+    return _imported[home, folder][:2]
 
 
-def _own_package(home: str) -> str:
-    """It counts by its source even if installed, since a reinstall may keep the version."""
-    return "" if home.endswith(".py") else home.partition(".")[0]
+def _add_to_path(folders: list[str]) -> None:
+    """Pickles and `importlib` find neighbours there, and no longer an earlier plugin's."""
+    earlier = [entry for entry in plugin_folders if entry in sys.path]
+    usual = [entry for entry in sys.path if entry not in earlier]
+    plugin_folders.update(folder for folder in folders if folder not in usual)
+    sys.path[:] = dict.fromkeys([*usual, *folders, *earlier])
+    importlib.invalidate_caches()
+    found = (PathFinder.find_spec(name, earlier) for name in list(sys.modules) if "." not in name)
+    _unload({Path(spec.origin) for spec in found if spec and spec.origin})
+
+
+def _unload(files: Collection[Path]) -> None:
+    """Make the next import run the packages of these files again."""
+    specs = [
+        getattr(module, "__dict__", {}).get("__spec__") for module in sys.modules.copy().values()
+    ]
+    stale = [spec for spec in specs if spec and spec.origin and Path(spec.origin) in files]
+    for spec in (spec for spec in stale if spec.cached):
+        with suppress(OSError):  # it would outlive an edit of the same size and second
+            Path(spec.cached).unlink()
+    # An earlier version of a private package may still be running.
+    packages = {spec.name.partition(".")[0] for spec in stale if not spec.name.startswith(_PRIVATE)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 class _PrivatePackage:
@@ -78,7 +75,7 @@ class _PrivatePackage:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._prefix = path, f"_lidbench_plugin_{next(_package_numbers)}"
+        self._path, self._prefix = path, f"{_PRIVATE}{next(_package_numbers)}"
         self.sources: dict[Path, bytes] = {}
         self.other_imports: set[str] = set()
         root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
@@ -141,33 +138,3 @@ class _PrivatePackage:
             (other,) = find_specs(name)
             return not (other and other.origin != spec.origin and is_installed(other))
         return spec is not None
-
-
-@contextmanager
-def _on_path(folders: list[str]) -> Iterator[None]:
-    """Put `folders` on `sys.path` for good, ahead of other plugins' folders and loaded modules.
-
-    Pickles and `importlib.import_module` find a plugin's neighbours there.
-    """
-    unload(_from_plugin_paths())
-    usual = [entry for entry in sys.path if entry not in _plugin_paths]
-    sys.path[:] = dict.fromkeys([*usual, *folders, *sys.path])
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        known = {*_plugin_paths, *(str(Path(entry).absolute()) for entry in usual)}
-        added = [entry for entry in sys.path if str(Path(entry).absolute()) not in known]
-        _plugin_paths.extend(added)
-
-
-def _from_plugin_paths() -> list[str]:
-    """The loaded modules that were found through those entries of `sys.path`."""
-    names = []
-    for name, module in list(sys.modules.items()) if _plugin_paths else []:
-        file = str(vars(module).get("__file__")) if isinstance(module, ModuleType) else ""
-        stem = file.removesuffix(".py").removesuffix("/__init__")
-        root = stem.removesuffix("/" + name.replace(".", "/"))
-        if root != stem and root in _plugin_paths:
-            names.append(name)
-    return names

@@ -16,38 +16,23 @@ from ... import UserError
 from ..card import Card, check_switches, defaults_of
 from ..seeding import seeded
 from . import MODULE_OF_SCHEME
-from .describe import Describer, weights_digest
+from .describe import describe, weights_digest
 from .importing import import_current
 from .located import Located, fingerprint
-from .modules import find_specs, is_stale, user_modules
+from .modules import find_specs, user_modules
 
 
 def locate(card: Card) -> Located:
-    describe = Describer()
-    if card.factory:
-        factory, code = card.factory, describe(card.factory)
+    if factory := card.factory:
+        # Code from a script or notebook has only its name; what it computes shows in a signature.
+        is_importable = "<" not in getattr(factory, "__qualname__", "<")
+        code = fingerprint(card.name, user_modules([factory.__module__] * is_importable).values())
     else:
         factory, code = import_plugin(card.source, card.folder)
     options = describe(with_paths(card.options, card.folder, Path))
-    files = user_modules(describe.modules)
-    for name in filter(is_stale, files):
-        raise UserError(
-            f"{files[name]} was edited after Python had imported it, so {card.name} would run "
-            "the old code. Restart Python, or reload the module and register it again."
-        )
     arguments = with_paths(card.options, card.folder)
     module, build = prebuilt(lambda: _construct(card.name, factory, arguments))
-    return Located(
-        card, fingerprint([code, options, weights_digest(module)], files.values()), build
-    )
-
-
-def note_sources(factory: Callable[..., Any]) -> None:
-    """Remember the sources behind a registered class, so that a later edit is noticed."""
-    describe = Describer()
-    describe(factory)
-    for name in user_modules(describe.modules):
-        is_stale(name)
+    return Located(card, fingerprint([code, options, weights_digest(module)]), build)
 
 
 def import_plugin(spec: str, folder: Path) -> tuple[Any, str]:

@@ -20,7 +20,7 @@ from ..card import Card, check_switches, defaults_of
 from ..seeding import seeded
 from . import hub
 from . import pending_download as pending_source
-from .describe import Describer
+from .describe import describe
 from .located import Located, UnavailableError, fingerprint
 from .plugin import blaming, explain, prebuilt, with_paths
 from .s3prl_shim import import_hub
@@ -88,7 +88,7 @@ def _stacked(states: list[Tensor]) -> Tensor:
 def locate(card: Card, target: str) -> Located:
     name, entry, options = _request(card, target)
     arguments = with_paths(options, card.folder)
-    facts = [metadata.version("s3prl"), name, Describer()(with_paths(options, card.folder, Path))]
+    facts = [metadata.version("s3prl"), name, describe(with_paths(options, card.folder, Path))]
     if name.startswith("hf_"):
         # Left to itself, s3prl asks the Hub each time and borrows a missing preprocessor.
         checkpoint = str(options["ckpt"])

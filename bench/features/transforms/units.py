@@ -1,6 +1,6 @@
 """Discrete units by k-means, separately for each stream. Only fitting needs faiss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .... import UserError
 from ....upstreams.contract import Stream
+from ...heads.classical.batches import uniform_sample
 from . import Frames
 
 LARGE_INVENTORY = 1000
@@ -102,16 +103,3 @@ def train_index(sample: np.ndarray, num_units: int, seed: int) -> Any:
     index.train(sample)
     opq.pq = None
     return index
-
-
-def uniform_sample(
-    batches: Iterable[Tensor], size: int, width: int, generator: np.random.Generator
-) -> np.ndarray:
-    """At most `size` rows, each as likely as any other, in one pass (reservoir sampling)."""
-    sample, seen = np.empty((size, width), np.float32), 0
-    for batch in batches:
-        positions = np.arange(seen, seen + len(batch))
-        slots = np.where(positions < size, positions, generator.integers(positions + 1))
-        sample[slots[slots < size]] = batch.cpu().numpy()[slots < size]
-        seen += len(batch)
-    return sample[:seen]

@@ -58,3 +58,16 @@ class _TensorPickler(pickle.Pickler):
         if not isinstance(obj, Tensor):
             return NotImplemented
         return partial(torch.as_tensor, device=obj.device), (obj.cpu().numpy(),)
+
+
+def uniform_sample(
+    batches: Iterable[Tensor], size: int, width: int, generator: np.random.Generator
+) -> np.ndarray:
+    """At most `size` rows, each as likely as any other, in one pass (reservoir sampling)."""
+    sample, seen = np.empty((size, width), np.float32), 0
+    for batch in batches:
+        positions = np.arange(seen, seen + len(batch))
+        slots = np.where(positions < size, positions, generator.integers(positions + 1))
+        sample[slots[slots < size]] = batch.cpu().numpy()[slots < size]
+        seen += len(batch)
+    return sample[:seen]

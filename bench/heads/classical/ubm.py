@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from ...._utils.progress import progress
 from ....upstreams.fast import onednn
-from ...features.transforms.units import uniform_sample
 from .. import Batches
+from .batches import uniform_sample
 from .options import check_positive
 
 FRAMES_PER_GAUSSIAN = 1000
