@@ -6,7 +6,8 @@ from helpers import toy_manifest
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # Many tests compare bit for bit, or start two ranks on the CPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("LIDBENCH_TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 

@@ -15,6 +15,7 @@ from ...leaderboard.record.storage import read_result, read_scores
 from ...tasks.metrics.scores import Scores
 from ...tasks.protocol.task_data import TaskData
 from ...upstreams.upstream import runs_on
+from ..config.keys import Config
 from ..config.resolution import resolve, stored_settings
 from ..config.settings import Settings, flatten, only
 from ..config.trust import check_trusted
@@ -37,42 +38,42 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
     result = read_result(run_dir)
     if "fusion" in result:  # it is made of runs, and has no config of its own
         return RestoredFusion(result, overrides, partial(restore, trust=trust))
-    stored = stored_settings(flatten(result["config"]), run_dir)
+    config, upstream = _config(result, overrides, trust), result.get("upstream", {})
+    card, head = config.card, config.head_spec
+    pinned = card and replace(card, revision=upstream.get("revision") or card.revision)
+    located = pinned and upstreams.locate(pinned)
+    # lidbench 0.1.0 took plugins' fingerprints in another way.
+    is_older_plugin = result["format"] == 1 and has_plugin(config)
+    if not is_older_plugin:
+        if head.is_network and located and located.fingerprint != upstream.get("fingerprint"):
+            raise UserError(_CHANGED.format(part="upstream"))
+        if system_facts(config)["fingerprint"] != result["system"]["fingerprint"]:
+            raise UserError(_CHANGED.format(part="head"))
+    precision = upstream.get("precision", "fp32")
+    precision = precision if runs_on(precision, choose_device(config.device)) else "fp32"
+    runner = head.load_runner()(located, precision, config.device)
+    system = runner.build(config, TaskData.without_clips(result["data"], config.target))
+    system.load(result)
+    if is_older_plugin:
+        _check_dev_scores(system, result)
+    elif stored := result["system"].get("signatures"):
+        may_differ = has_plugin(config) or result["system"].get("code") != code_fingerprint()
+        for part, now in system.signatures().items() if may_differ else ():
+            if not same_signatures({part: now}, stored):
+                raise UserError(_CHANGED.format(part=part))
+    return system
+
+
+def _config(result: Result, overrides: Settings, trust: bool) -> Config:
+    stored = stored_settings(flatten(result["config"]), Path(result["run_dir"]))
     entries = [key for key in stored if key.startswith(("test_sets.", "head_options."))]
     only(overrides, [*_LOCAL_KEYS, *_RELOCATABLE_KEYS, *entries])
     stored = {k: v for k, v in stored.items() if k not in (*_LOCAL_KEYS, *overrides)}
     if not trust:
         check_trusted(stored)  # what the user names needs no asking
-    config, upstream = resolve(stored | overrides), result.get("upstream", {})
+    config = resolve(stored | overrides)
     config.head_spec.check(config.head_options)
-
-    card = config.card
-    located = card and upstreams.locate(
-        replace(card, revision=upstream.get("revision") or card.revision)
-    )
-    # lidbench 0.1.0 took plugins' fingerprints in another way.
-    is_comparable = result["format"] > 1 or not has_plugin(config)
-    if (
-        is_comparable
-        and config.head_spec.is_network
-        and located
-        and located.fingerprint != upstream.get("fingerprint")
-    ):
-        raise UserError(_CHANGED.format(part="upstream"))
-    if is_comparable and system_facts(config)["fingerprint"] != result["system"]["fingerprint"]:
-        raise UserError(_CHANGED.format(part="head"))
-    precision = upstream.get("precision", "fp32")
-    precision = precision if runs_on(precision, choose_device(config.device)) else "fp32"
-    runner = config.head_spec.load_runner()(located, precision, config.device)
-    system = runner.build(config, TaskData.without_clips(result["data"], config.target))
-    system.load(result)
-    if not is_comparable:
-        _check_dev_scores(system, result)
-    elif has_plugin(config) or result["system"].get("code", "") not in ("", code_fingerprint()):
-        for part, now in system.signatures().items():
-            if not same_signatures({part: now}, result["system"].get("signatures", {})):
-                raise UserError(_CHANGED.format(part=part))
-    return system
+    return config
 
 
 def _check_dev_scores(system: System, result: Result) -> None:

@@ -80,6 +80,12 @@ def run_kind(tmp_path_factory):
     return run_kind
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if not kind.startswith("lyrics")])
+def test_a_network_has_both_signatures(kind, run_kind):
+    signatures = run_kind(kind)["system"]["signatures"]
+    assert [np.count_nonzero(signatures[part]) > 4 for part in ("upstream", "head")] == [True] * 2
+
+
 def figures_of(result):
     figures = {}
     for split, metrics in result["metrics"].items():

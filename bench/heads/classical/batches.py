@@ -7,6 +7,7 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
