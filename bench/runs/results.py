@@ -52,6 +52,7 @@ def write_result(
         added = {section: result[section] for section in ("data", "metrics", "cost")}
         added["config"] = {key: result["config"][key] for key in ("data", "speech", "test_sets")}
         result = _merged(earlier, added)
+        result["data"]["notes"] = facts["data"]["notes"]  # one may have said that no test exists
     checked = msgspec.convert(result, Result)
     with atomic(run_dir / layout.CONFIG_FILE) as scratch:
         portable = _without(result["config"], Role.LOCAL)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,6 +18,7 @@ _SHAPES = {
     "cuda": [(8192, 8192, 8192)],
 }
 _REPEATS = 5
+_COUNTED_LENGTHS = 8  # counting is slow, so the lengths between these are interpolated
 
 
 def count_flops(upstream: Upstream, waves: Sequence[Tensor]) -> int:
@@ -26,15 +28,16 @@ def count_flops(upstream: Upstream, waves: Sequence[Tensor]) -> int:
     on_meta = {name: tensor.to("meta") for name, tensor in named}
     matmuls, module.matmuls = module.matmuls, Matmuls(torch.float32, cache_weights=False)
     try:
-        by_length = {}
-        for length in {len(wave) for wave in waves}:
+        by_length, lengths = {}, sorted({len(wave) for wave in waves})
+        for length in {*lengths[:: max(1, len(lengths) // _COUNTED_LENGTHS)], lengths[-1]}:
             clip = torch.empty(max(length, module.min_samples), device="meta")
             with FlopCounterMode(display=False) as counter:
                 torch.func.functional_call(module, on_meta, ([clip],))
             by_length[length] = counter.get_total_flops()
     finally:
         module.matmuls = matmuls
-    return sum(by_length[len(wave)] for wave in waves)
+    counted, flops = zip(*sorted(by_length.items()), strict=True)
+    return round(np.interp(list(map(len, waves)), counted, flops).sum())
 
 
 @torch.no_grad()

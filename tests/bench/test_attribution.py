@@ -51,7 +51,7 @@ def test_a_head_without_gradients_gets_ablation_alone(head, toy):
 @pytest.fixture
 def model(toy):
     folder = run(QUICK, data=toy, head=spy("Dropped"), layer_norm=False)["run_dir"]
-    return restore(Path(folder), {}, trust=True).model
+    return restore(Path(folder), {"device": "cpu"}, trust=True).model
 
 
 def integral(model, values):

@@ -26,16 +26,16 @@ MASKS = """import numpy as np, torch
 class Masked(torch.nn.Module):
     def __init__(self, width, num_classes, mask="ones.npy"):
         super().__init__()
-        self.mask = torch.from_numpy(np.load(mask))
+        self.register_buffer("mask", torch.from_numpy(np.load(mask)), persistent=False)
         self.linear = torch.nn.Linear(width, num_classes)
     def forward(self, clips):
         return self.linear(torch.stack([clip.mean(dim=0) for clip in clips]) * self.mask)
 class ReadingHead(Masked):
     def forward(self, clips):
-        return super().forward([clip * torch.from_numpy(np.load("mask.npy")) for clip in clips])
+        return super().forward([clip * clip.new_tensor(np.load("mask.npy")) for clip in clips])
 class ReadingUpstream(torch.nn.Module):
     def forward(self, waves):
-        mask = torch.from_numpy(np.load("mask.npy"))
+        mask = waves[0].new_tensor(np.load("mask.npy"))
         return [(torch.fft.rfft(wave.unfold(0, 158, 320)).abs() * mask)[None] for wave in waves]
 class Fitted(torch.nn.Module):
     def __init__(self, width, num_classes):
@@ -222,6 +222,13 @@ def test_a_further_test_set_is_added_to_the_run_as_if_it_had_been_there(
     }
     assert run(keys) == run(Path(first["run_dir"], "config.yaml")) == added
     assert len(statuses(Path("runs"))) == 1
+
+
+def test_a_run_without_a_test_split_is_ranked_once_it_gets_one(tmp_path):
+    data = write_rows(tmp_path / "m.csv", toy_rows(tmp_path, sizes=[("train", 4), ("dev", 2)]))
+    assert "not ranked" in str(run(QUICK, data=data)["data"]["notes"])
+    assert "not ranked" not in str(run(QUICK, data=data, test_sets={"radio": radio()})["data"])
+    assert len(rows_of("runs", split="radio")) == 1
 
 
 def test_a_further_test_set_needs_only_its_own_features(toy, seen):

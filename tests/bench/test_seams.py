@@ -41,7 +41,7 @@ class Cheating(torch.nn.Linear):
     def forward(self, clips, labels=None):
         assert (labels is not None) == self.training
         logits = super().forward(torch.stack([clip.mean(dim=0) for clip in clips]))
-        return logits if labels is None else logits + 99 * torch.eye(3)[labels]
+        return logits if labels is None else logits + 99 * torch.eye(3).to(logits)[labels]
 
 class Silencing(Classification):
     alters_input = True
