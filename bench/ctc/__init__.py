@@ -1,1 +1,0 @@
-"""A finished CTC run, for use from Python."""
