@@ -52,7 +52,7 @@ class Downstream(nn.Module):
             SharedHead(streams, build) if is_shared else build(streams, num_states=len(self.mix))
         )
         forward = (self.head.head if is_shared else self.head).forward
-        self._takes_labels = "labels" in inspect.signature(forward).parameters
+        self.takes_labels = "labels" in inspect.signature(forward).parameters
         self.backend = self._backend(config.backend) if config.backend else None
         self.uses_backend = False
         """Set once the back-end is fitted; until then the head's own classifier trains."""
@@ -101,7 +101,7 @@ class Downstream(nn.Module):
         if self.backend is not None and self.uses_backend:
             return self.backend(self.embed(clips))
         with self._autocast(), torch.no_grad() if self.spec.kind == "fitted" else nullcontext():
-            return self.head(clips, labels=labels) if self._takes_labels else self.head(clips)
+            return self.head(clips, labels=labels) if self.takes_labels else self.head(clips)
 
     def embed(self, clips: list[Tensor]) -> Tensor:
         with self._autocast():

@@ -12,6 +12,9 @@ import yaml
 
 from .. import UserError
 
+PROBE_FILE = Path(__file__).with_name("probe.flac")
+"""A fixed clip of real speech, credited with the demo corpus."""
+
 
 class Part(NamedTuple):
     """One of the upstreams in `A@6+B`."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import soundfile
 import torch
 from torch import Tensor, nn
+
+from .card import PROBE_FILE
 
 SAMPLE_RATE = 16_000
 BF16_ERROR_LIMIT = 0.06
@@ -27,8 +28,7 @@ class Stream(NamedTuple):
 
 @cache
 def probe_wave() -> Tensor:
-    """A fixed clip of real speech, credited with the demo corpus."""
-    wave, _ = soundfile.read(Path(__file__).with_name("probe.flac"), dtype="float32")
+    wave, _ = soundfile.read(PROBE_FILE, dtype="float32")
     return torch.from_numpy(wave)
 
 

@@ -17,11 +17,11 @@ from ..config.manual import describe_keys
 from ..config.resolution import report_unused, resolve
 from ..config.trust import trust as mark_trusted
 from ..execution import local, slurm
-from ..execution.closing import account, close
+from ..execution.closing import close, record_outcomes
 from ..execution.grid import Grid, expand_grid
 from ..execution.plan import Plan, make_cell, make_plan, prepare_data
 from ..execution.tracking import track
-from ..runs.cell import find_runs
+from ..runs.lookup import find_runs
 
 
 def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> Result:
@@ -38,17 +38,19 @@ def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> R
     label, fingerprint = (card or head).name, located and located.fingerprint
     cell = make_cell(config, label, fingerprint, datas[config.data_spec])
     find_runs([cell])
-    plan = Plan(config, [cell], [cell.slot])
+    plan = Plan(config, [cell], [cell.status_file])
     is_here = config.launcher == "local" and config.devices == 1
     if not is_here:
         local.check_finished(plan)
+        if cell.error:
+            raise cell.error
     elif cell.needs_signatures:
         from ..execution.job import measure_signatures
 
         measure_signatures([cell], config.device, located)
         with suppress(OSError):  # in a read-only folder they are measured each time
             cell.note_signatures()
-    _enter(plan)
+    _register(plan)
 
     if cell.is_done:
         say(f"This run is already finished: {cell.run_dir}")
@@ -61,9 +63,9 @@ def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> R
             slurm.launch(plan, closes=False, wait=True)
         else:
             local.launch(plan)
-        account(plan)
+        record_outcomes(plan)
     if not (cell.run_dir and cell.is_done):
-        raise cell.error or RunError(cell.slot.status()["reason"])
+        raise cell.error or RunError(cell.status_file.status()["reason"])
     track([cell])
     return read_result(cell.run_dir)
 
@@ -96,7 +98,7 @@ def sweep(
     if fetch_only:
         return _outcome(plan, grid)
     local.check_finished(plan)
-    _enter(plan)
+    _register(plan)
     if config.launcher == "slurm" and plan.stages():
         slurm.launch(plan, wait=config.slurm.wait)
         if not config.slurm.wait:
@@ -116,17 +118,17 @@ for _function in (run, sweep):
     _function.__doc__ = f"{inspect.getdoc(_function)}\n{describe_keys()}"
 
 
-def _enter(plan: Plan) -> None:
+def _register(plan: Plan) -> None:
     """Plugins are marked as run here, since workers do not know the names registered in Python."""
     for cell in reversed(plan.cells):  # of two names for one system, the first stands
-        cell.enter()
+        cell.register()
     for cell in {(cell.config.upstream, cell.config.head): cell for cell in plan.cells}.values():
         with suppress(OSError):  # with a read-only home, `predict` asks for --trust
             mark_trusted(cell.config)
 
 
 def _outcome(plan: Plan, grid: Grid) -> dict[str, Any]:
-    statuses = [slot.status() for slot in plan.slots]
+    statuses = [status_file.status() for status_file in plan.status_files]
     folders = dict.fromkeys(filter(None, (cell.run_dir for cell in plan.cells)))
     return {
         "runs": list(map(read_result, folders)),

@@ -104,7 +104,7 @@ def show_suites(suites: list[dict[str, Any]]) -> None:
 @app.command()
 def compare(run_a: Run, run_b: Run, as_json: Json = False) -> None:
     """Test, clip by clip, whether run A differs from run B."""
-    from ...leaderboard.ranking import compare
+    from ...leaderboard.comparison import compare
     from ...leaderboard.site import wording
 
     def show(splits: dict[str, Any]) -> None:
@@ -135,7 +135,7 @@ def fuse(
 
 
 def _show_fusion(result: Any) -> None:
-    from ...leaderboard.ranking import naming, runs
+    from ...leaderboard.comparison import naming, runs
     from ...leaderboard.site import wording
 
     members = runs.read_members(Path(result["run_dir"]), result)

@@ -23,7 +23,7 @@ class Role(Enum):
     CHOSEN_ON_DEV = "Part of it too, but the leaderboard shows the value with the best dev loss."
     INPUT = "Enters identity in a way of its own: by content, or as a replicate."
     EVALUATION = "Says what a system is scored on, or how it is shown."
-    EXECUTION = "Says how a run is carried out."
+    EXECUTION = "Says how a run is executed."
     LOCAL = "The same, and not in config.yaml: whoever repeats a run has their own machine."
     PRIVATE = "The same, and in no file of a run: a cluster's set-up may well hold tokens."
 
@@ -59,7 +59,7 @@ class Key:
     """Elsewhere a value that is not the default is refused."""
     role: Role = Role.SETTING
     neutral: Any = _THE_DEFAULT
-    """The value that goes without saying in a row's settings, so that a new key keeps old runs."""
+    """The value that identity leaves out, so that older runs match. It must never change."""
     normalise: Callable[[Any, Any], Any] = lambda config, value: value
     """Gives one spelling to values that mean the same."""
     name: str = ""

@@ -17,8 +17,8 @@ from .tracking import track
 
 def close(plan: Plan) -> tuple[Site | None, list[Result]]:
     """Return the leaderboard, or None if no run has finished, and the sweep's fusions."""
-    account(plan)
-    done = {cell.slot.key: cell for cell in plan.cells if cell.run_dir}
+    record_outcomes(plan)
+    done = {cell.status_file.key: cell for cell in plan.cells if cell.run_dir}
     if not done:
         return None, []
     fused = []
@@ -49,13 +49,13 @@ def _publish(plan: Plan) -> Site:
             folder = folder.with_name(spare)
 
 
-def account(plan: Plan) -> None:
+def record_outcomes(plan: Plan) -> None:
     for pin in plan.pins:
         unpin(plan.config.cache_dir, pin)
     for cell in plan.cells:
         if cell.is_done:
             cell.record("done")
-        elif cell.slot.recorded_state != "failed" and not is_locked(cell.lock_path):
-            cell.slot.fail(
+        elif cell.status_file.recorded_state != "failed" and not is_locked(cell.lock_path):
+            cell.status_file.fail(
                 RunError("Its job ended early. See the log; the same command resumes it.")
             )

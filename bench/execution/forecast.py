@@ -23,10 +23,12 @@ from ..features.feeds import Batch, Feed
 from ..features.planning import FeedRequest, ordered_specs, store_spec, stored_kind
 from ..features.states import States
 from ..ranks import choose_device
-from ..runs.cell import Cell, find_runs
+from ..runs.cell import Cell
 from ..runs.identity import request_key
+from ..runs.lookup import find_runs
 from .grid import Grid
-from .plan import make_cell, prepare_data
+from .job import measure_signatures
+from .plan import by_upstream, make_cell, prepare_data
 
 # A training step costs about three forward passes, and its backward pass misses the fast kernels.
 _FINETUNING_PASSES = 4
@@ -35,12 +37,12 @@ _FINETUNING_PASSES = 4
 def forecast(grid: Grid) -> dict[str, Any]:
     """Times are estimates, scaled from a few seconds of audio on this machine."""
     datas = prepare_data([config for config, _ in grid.configs])
-    by_upstream = defaultdict(list)
+    alike = defaultdict(list)
     for config, label in grid.configs:
-        by_upstream[config.upstream, config.precision].append((config, label))
+        alike[config.upstream, config.precision].append((config, label))
     rows: dict[str, dict[str, Any]] = {label: {"state": "done"} for _, label in grid.configs}
     downloads, disk_bytes, seconds = [], 0, 0.0
-    for (_, precision), configs in by_upstream.items():
+    for (_, precision), configs in alike.items():
         card, device = configs[0][0].card, configs[0][0].device
         with _broken_on_error(rows, [label for _, label in configs]):
             if card and (download := pending_download(card)):
@@ -53,13 +55,15 @@ def forecast(grid: Grid) -> dict[str, Any]:
                     fingerprint = located and located.fingerprint
                     cells.append(make_cell(config, label, fingerprint, datas[config.data_spec]))
             find_runs(cells)
+            for group in by_upstream(cell for cell in cells if cell.needs_signatures):
+                measure_signatures(group, device, located)
             cells = [cell for cell in cells if not cell.is_done]
-            rows |= {cell.slot.label: {"state": "pending"} for cell in cells}
+            rows |= {cell.status_file.label: {"state": "pending"} for cell in cells}
             if not (located and cells):
                 continue
             upstream, requests = Upstream(located, precision, str(choose_device(device))), {}
             for cell in cells:
-                with _broken_on_error(rows, [cell.slot.label]):
+                with _broken_on_error(rows, [cell.status_file.label]):
                     indices = state_indices(cell.config.layers or "last", upstream)
                     data = datas[cell.config.data_spec]
                     data = (
@@ -71,11 +75,11 @@ def forecast(grid: Grid) -> dict[str, Any]:
             if requests:
                 estimate = _Estimate(upstream, requests)
                 for cell, feed in estimate.feeds.items():
-                    rows[cell.slot.label]["feed"] = feed
+                    rows[cell.status_file.label]["feed"] = feed
                 disk_bytes += estimate.disk_bytes
                 seconds += estimate.seconds
     cells = [{"cell": label, **row} for label, row in rows.items()]
-    label_of = {request_key(config): label for config, label in grid.configs}
+    label_of = {request_key(config, label): label for config, label in grid.configs}
     return {
         "cells": cells,
         "failed": [cell for cell in cells if cell["state"] == "broken"],

@@ -26,7 +26,7 @@ class Grid:
     """Each with a label that shows what varies."""
     left_out: list[dict[str, str]] = field(default_factory=list)
     fusions: list[list[str]] = field(default_factory=list)
-    """The slot keys of the members of each score fusion."""
+    """The request keys of the members of each score fusion."""
 
 
 class _Kept(NamedTuple):
@@ -55,7 +55,7 @@ def expand_grid(settings: Settings) -> Grid:
             unused = [rule for rule in unused if rule not in matching]
             grid.left_out.append({"cell": label, "reason": "It matches an exclude rule."})
             continue
-        kept.append(_Kept(cell, config, request_key(config)))
+        kept.append(_Kept(cell, config, request_key(config, label)))
         if kept[-1].key in seen:
             grid.left_out.append({"cell": label, "reason": "It is the same run as another cell."})
         else:

@@ -1,4 +1,4 @@
-"""Carrying out cells in this process: fit each system or load it, score it, write its run."""
+"""Running cells in this process: fit each system or load it, score it, write its run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -58,7 +58,7 @@ def measure_signatures(cells: Sequence[Cell], device: str, located: Located | No
         data = TaskData.without_clips(cell.data, cell.config.target)
         had_runs, cell.signatures = cell.runs(), runner.build(cell.config, data).signatures()
         if had_runs and not cell.runs():
-            say(f"{cell.slot.label} no longer computes what it did, so it gets a new run.")
+            say(f"{cell.status_file.label} no longer computes what it did, so it gets a new run.")
 
 
 def _runner(cell: Cell, device: str, located: Located | None) -> Runner:
@@ -127,7 +127,9 @@ def _running(cells: Sequence[Cell]) -> Iterator[None]:
     """Hold the cells' locks. One that is still `running` after its process has gone, died there."""
     cells = [] if ranks.index() else cells
     with ExitStack() as stack:
-        for path, label in sorted({cell.lock_path: cell.slot.label for cell in cells}.items()):
+        for path, label in sorted(
+            {cell.lock_path: cell.status_file.label for cell in cells}.items()
+        ):
             stack.enter_context(waiting_lock(path, label))
         _move(cells, "pending", "running")
         yield
@@ -136,11 +138,11 @@ def _running(cells: Sequence[Cell]) -> Iterator[None]:
 
 def _move(cells: Sequence[Cell], old_state: str, new_state: str) -> None:
     for cell in cells:
-        if cell.slot.recorded_state == old_state:
-            cell.slot.record(new_state, reason=None)
+        if cell.status_file.recorded_state == old_state:
+            cell.status_file.record(new_state, reason=None)
 
 
 def _log(cells: Sequence[Cell], line: str) -> None:
     for cell in cells:
-        if cell.slot.recorded_state == "running":
-            cell.slot.log(line)
+        if cell.status_file.recorded_state == "running":
+            cell.status_file.log(line)

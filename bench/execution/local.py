@@ -46,11 +46,16 @@ def launch(plan: Plan) -> None:
 def check_finished(plan: Plan) -> None:
     """Learn the signatures of cells whose code may have changed since their runs were made."""
     for cells in by_upstream(cell for cell in plan.cells if cell.needs_signatures):
-        if call_in_workers(partial(_note_signatures, cells), 1, {}, threading.Event()):
-            say(f"{cells[0].slot.label} could not be run, so finished runs are kept unchecked.")
+        if not call_in_workers(partial(_note_signatures, cells), 1, {}, threading.Event()):
+            for cell in cells:
+                cell.signatures = cell.status_file.read()["checked"]["signatures"]
+        elif plan.config.launcher == "slurm":  # it may need what only the compute nodes have
+            say(f"{cells[0].status_file.label} cannot run here, so its runs are kept unchecked.")
         else:
             for cell in cells:
-                cell.signatures = cell.slot.read()["checked"]["signatures"]
+                cell.error = RunError("It no longer runs. `lidbench run` on this cell shows why.")
+                cell.status_file.fail(cell.error)
+                plan.cells.remove(cell)
 
 
 def _note_signatures(cells: Sequence[Cell]) -> None:
@@ -65,7 +70,7 @@ def _note_signatures(cells: Sequence[Cell]) -> None:
 def run_job(job: Job) -> None:
     """Run one job afresh, whatever an earlier try or the extraction recorded for its cells."""
     for cell in job.cells:
-        cell.enter()
+        cell.register()
     config = job.cells[0].config
     _Pool(_environments(config, 1), _SLURM_SIGNALS).run(job)
     if not _open(job.peers):
@@ -117,7 +122,7 @@ class _Pool:
         if self.size == 1 or len(jobs) == 1:
             self.run(Job(stage.cells, stage.cells))  # one process loads the upstream once
             return
-        holder = stage.cells[0].slot.folder / f"{stage.pin}-{os.getpid()}.lock"
+        holder = stage.cells[0].status_file.folder / f"{stage.pin}-{os.getpid()}.lock"
         with FileLock(holder):
             if stage.extraction:
                 self._call(replace(stage.extraction, pin=Pin(stage.pin, holder)))
@@ -136,14 +141,14 @@ class _Pool:
         if self.stop.is_set():
             return
         left = _open(cells)
-        suspects = [cell for cell in left if cell.slot.recorded_state == "running"]
+        suspects = [cell for cell in left if cell.status_file.recorded_state == "running"]
         if len(suspects) > 1:
             for cell in suspects:
-                cell.slot.record("pending")
+                cell.status_file.record("pending")
                 self.run(Job([cell], [cell]))
         elif suspects or left == cells:  # with neither, the worker could not even start
             for cell in suspects or left:
-                cell.slot.fail(RunError(_death(status)))
+                cell.status_file.fail(RunError(_death(status)))
         self.run(replace(job, cells=left))
 
     def _call(self, job: Job) -> int:
@@ -158,7 +163,9 @@ class _Pool:
 
 
 def _open(cells: Sequence[Cell]) -> list[Cell]:
-    return [cell for cell in cells if not cell.is_done and cell.slot.recorded_state != "failed"]
+    return [
+        cell for cell in cells if not cell.is_done and cell.status_file.recorded_state != "failed"
+    ]
 
 
 def _death(status: int) -> str:

@@ -12,9 +12,10 @@ from ..._utils.progress import say
 from ...tasks.protocol.task_data import DataSpec, TaskData, prepare
 from ..config.keys import Config
 from ..features.space import Pin
-from ..runs.cell import Cell, find_runs
+from ..runs.cell import Cell
 from ..runs.identity import has_plugin, request_key
-from ..runs.status import Slot
+from ..runs.lookup import find_runs
+from ..runs.status import StatusFile
 from .grid import Grid
 
 
@@ -64,7 +65,7 @@ class Plan:
     config: Config
     """The first cell's, for the settings that all cells share."""
     cells: list[Cell] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    status_files: list[StatusFile] = field(default_factory=list)
     """Of all cells, also those whose upstream or head could not be had."""
     fusions: list[list[str]] = field(default_factory=list)
 
@@ -113,8 +114,8 @@ def _describe(data: TaskData) -> str:
     return "\n".join([summary, *facts["notes"], *left_out])
 
 
-def slot_of(config: Config, label: str) -> Slot:
-    return Slot(Path(config.out), request_key(config), label)
+def status_file_of(config: Config, label: str) -> StatusFile:
+    return StatusFile(Path(config.out), request_key(config, label), label)
 
 
 def make_cell(config: Config, label: str, fingerprint: str | None, data: TaskData) -> Cell:
@@ -123,7 +124,7 @@ def make_cell(config: Config, label: str, fingerprint: str | None, data: TaskDat
 
         check_fittable(config)
     config.head_spec.check(config.head_options)
-    return Cell(config, slot_of(config, label), fingerprint, data.facts)
+    return Cell(config, status_file_of(config, label), fingerprint, data.facts)
 
 
 def make_plan(grid: Grid) -> Plan:
@@ -134,28 +135,36 @@ def make_plan(grid: Grid) -> Plan:
     candidates = digest(
         sorted({str(fingerprint_of(c.upstream)) for c, _ in configs if c.candidates})
     )
+    names = frozenset(config.card.name for config, _ in configs if config.card)
     for config, label in configs:
-        slot, fingerprint = slot_of(config, label), fingerprint_of(config.upstream)
-        plan.slots.append(slot)
+        status_file, fingerprint = status_file_of(config, label), fingerprint_of(config.upstream)
+        plan.status_files.append(status_file)
         try:
             if isinstance(fingerprint, UserError):
                 raise fingerprint.with_traceback(None)
             cell = make_cell(config, label, fingerprint, datas[config.data_spec])
         except UserError as error:
-            slot.fail(error)
+            status_file.fail(error)
         else:
-            cell.selection = {"candidates": candidates if config.candidates else None}
+            if names.issuperset(config.candidates or ()):  # not so for one run's config.yaml
+                cell.swept_upstreams = names
+                cell.candidates = candidates if config.candidates else None
             plan.cells.append(cell)
+    _share_folders(plan.cells)
+    find_runs(plan.cells)
+    return plan
+
+
+def _share_folders(cells: Sequence[Cell]) -> None:
+    """Cells may ask for one system under two names, or on two test sets."""
     first_of: dict[str, Cell] = {}
-    for cell in plan.cells:
+    for cell in cells:
         first = first_of.setdefault(cell.key, cell)
         cell.folder_name = first.folder_name
         if first is not cell and has_plugin(cell.config):
-            first.has_twin = cell.has_twin = True
+            first.shares_key = cell.shares_key = True
         elif first is not cell and first.data == cell.data:
-            say(f"{cell.slot.label} is the same system as {first.slot.label}, so they share a run.")
-    find_runs(plan.cells)
-    return plan
+            say(f"{cell.status_file.label} is the same system as {first.status_file.label}.")
 
 
 def _fingerprint(name: str | None) -> str | UserError | None:

@@ -42,7 +42,7 @@ def check_available(config: Config) -> None:
 
 def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
     """Submit everything and return the job ids. Nothing depends on this process afterwards."""
-    waiting = {cell.slot.read().get("job") for cell in plan.cells if not cell.is_done}
+    waiting = {cell.status_file.read().get("job") for cell in plan.cells if not cell.is_done}
     if queued := sorted(job for job in queued_jobs() or () if job in waiting):
         raise UserError(
             f"Cells of this sweep are still in the queue, as Slurm jobs {' '.join(queued)}. "
@@ -66,7 +66,7 @@ def launch(plan: Plan, closes: bool = True, wait: bool = False) -> list[str]:
             for job, task in zip(jobs, tasks, strict=True):
                 for cell in job.cells:
                     log = str(task.paths.stderr)
-                    cell.slot.note(job=_array_ids([task])[0], log=log)
+                    cell.status_file.note(job=_array_ids([task])[0], log=log)
         if closes:
             _submit(plan, "leaderboard", [partial(close, plan)], arrays, submitted, is_small=True)
     except (FailedJobError, FailedSubmissionError) as error:

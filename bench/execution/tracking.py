@@ -24,7 +24,10 @@ def track(cells: Sequence[Cell]) -> None:
         if wandb.mode == "disabled" or not cell.run_dir:
             continue
         result = read_result(cell.run_dir)
-        sent = cell.slot.folder / f"{result['id']}.wandb-{digest([vars(wandb), result['data']])}"
+        sent = (
+            cell.status_file.folder
+            / f"{result['id']}.wandb-{digest([vars(wandb), result['data']])}"
+        )
         if sent.exists():
             continue
         try:
@@ -50,7 +53,7 @@ def _send(cell: Cell, result: Result) -> None:
         project=settings.project,
         entity=settings.entity,
         group=out.name,
-        name=cell.slot.label,
+        name=cell.status_file.label,
         config=result["config"] | {"run_id": result["id"]},
         dir=out,
         reinit="create_new",

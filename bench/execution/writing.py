@@ -1,10 +1,12 @@
 """Where a cell's scores go, and what its result says of it."""
 
+import math
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ... import UserError
 from ..._utils.files import remove_scratch
 from ...leaderboard.record import layout
 from ...leaderboard.record.schema import Result
@@ -16,6 +18,8 @@ from ..runs.identity import code_fingerprint
 from ..runs.results import write_result
 from ..runs.status import is_whole
 from ..systems.base import System
+
+_DEV_LOSS_TOLERANCE = 0.03  # leaves room for another device's precision
 
 
 def write_cell(
@@ -44,7 +48,12 @@ def write_cell(
         facts["upstream"] |= cell.description["upstream"]
     cost = Counter(system.cost)
     if source:
+        if "dev" in scores:
+            _check_dev_loss(facts, source)
         facts |= {key: value for key, value in source.items() if key in ("id", "training")}
+        if not cell.swept_upstreams and "upstream" in source:  # it stays in the source's selection
+            facts["config"]["candidates"] = source["config"].get("candidates")
+            facts["upstream"]["candidates"] = source["upstream"].get("candidates")
         cost.update(source["cost"])
     folder = Path(extendable["run_dir"]) if extendable else _free_folder(cell)
     for part in (folder, *folder.glob("*/")):
@@ -54,6 +63,16 @@ def write_cell(
             (folder / name).unlink(missing_ok=True)
         system.save(folder)
     write_result(folder, facts, scores, cost, hardware, extendable and read_result(folder))
+
+
+def _check_dev_loss(facts: dict[str, Any], source: Result) -> None:
+    """A run of format 1 has no signatures, so only its scores show that its weights still fit."""
+    now, then = (each.get("training", {}).get("dev_loss", 0) for each in (facts, source))
+    if not math.isclose(now, then, rel_tol=_DEV_LOSS_TOLERANCE, abs_tol=_DEV_LOSS_TOLERANCE):
+        raise UserError(
+            f"The weights of {source['run_dir']} now give a dev loss of {now:.3g}, not {then:.3g}, "
+            "so its upstream or head has changed. Train anew with another out=."
+        )
 
 
 def _free_folder(cell: Cell) -> Path:

@@ -44,7 +44,7 @@ class HeadSpec:
     uses_upstream: bool = True
     writes_tokens: bool = False
     alters_input: bool = False
-    """These two are its objective's."""
+    """These two repeat attributes of its `Objective`, so that a config needs no torch."""
     probe_options: dict[str, str] = field(default_factory=dict)
     """They make a built-in head small enough for its signature to take no time."""
     fingerprint: str | None = None

@@ -2,8 +2,7 @@
 
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -15,28 +14,30 @@ from ... import UserError
 from ..._utils.files import digest, stamp
 from ..._utils.locks import is_locked
 from ...leaderboard.record.identity import same_signatures, system_key, training_data_key
-from ...leaderboard.record.layout import ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record.layout import AMENDMENTS_FILE, ATTRIBUTION_FILE, RESULT_FILE
 from ...leaderboard.record.schema import FORMAT, Result
 from ...leaderboard.record.storage import amend, read_result
 from ..config.keys import Config
-from .identity import code_fingerprint, has_plugin, system_facts
-from .status import Slot, is_whole
+from .identity import code_fingerprint, system_facts
+from .status import StatusFile, is_whole
 
 
 @dataclass(eq=False)
 class Cell:
     config: Config
-    slot: Slot
+    status_file: StatusFile
     upstream_fingerprint: str | None
     data: dict[str, Any]
     """Its `DataFacts`."""
-    selection: dict[str, str | None] = field(default_factory=dict)
-    """In a sweep, the fingerprint of the `candidates`, or None if dev chooses no upstream."""
+    swept_upstreams: frozenset[str] = frozenset()
+    """The names of all those in its sweep, if it is in one."""
+    candidates: str | None = None
+    """With `select=upstream`, a fingerprint of the upstreams among which dev chooses."""
     signatures: dict[str, list[float]] = field(default_factory=dict)
     """What its upstream and head compute today, once that is known."""
     other_folders: list[Path] = field(default_factory=list)
     """Runs of this system under other names, such as those that lidbench 0.1.0 gave."""
-    has_twin: bool = False
+    shares_key: bool = False
     """Another cell has its key, although their plugins may compute different things."""
     error: Exception | None = None
 
@@ -46,7 +47,7 @@ class Cell:
 
     @cached_property
     def key(self) -> str:
-        fitted_on = training_data_key(self.data)
+        fitted_on = training_data_key(self.data) + self.data.get("sung_windows", "")
         if self.config.train.source_exponent is not None:  # the sampler reads the source column
             fitted_on += self.data["splits"]["train"]["columns"]
         return self.key_on(fitted_on)
@@ -83,7 +84,16 @@ class Cell:
     @property
     def run_dir(self) -> Path | None:
         """The finished run that also has every split asked for."""
-        return next((Path(run["run_dir"]) for run in self.runs() if self._is_scored_in(run)), None)
+        return next((Path(r["run_dir"]) for r in self._own_runs() if self._is_scored_in(r)), None)
+
+    def _own_runs(self) -> list[Result]:
+        """Not those of an earlier `select=` that this sweep would leave with part of its choice."""
+        return [
+            run
+            for run in self.runs()
+            if not self.swept_upstreams
+            or self.swept_upstreams.issuperset(run["config"].get("candidates") or ())
+        ]
 
     def _is_scored_in(self, run: Result) -> bool:
         if run["format"] == 1:
@@ -92,7 +102,7 @@ class Cell:
 
     def extendable_run(self) -> Result | None:
         """A run of this system to which the missing splits can be added without changing any."""
-        for run in self.runs():
+        for run in self._own_runs():
             held = run["data"]["splits"]
             agrees = all(held.get(name, s) == s for name, s in self.data["splits"].items())
             if agrees and run["format"] == FORMAT and run["data"]["name"] == self.data["name"]:
@@ -113,69 +123,51 @@ class Cell:
     def needs_signatures(self) -> bool:
         """Whether only running its upstream and head shows which runs are of this system."""
         has_signed_runs = any(run["system"].get("signatures") for run in self.runs())
-        return not self.signatures and (has_signed_runs or self.has_twin)
-
-    def read_signatures(self) -> None:
-        """Take those that this very code gave before, in a run or when it was last checked."""
-        known = [run["system"] for run in self.runs()] + [self.slot.read().get("checked", {})]
-        for facts in known:
-            if (facts.get("key"), facts.get("code")) == (self.key, code_fingerprint()):
-                self.signatures = facts.get("signatures", {})
+        return not self.signatures and (has_signed_runs or self.shares_key)
 
     def note_signatures(self) -> None:
         checked = {"key": self.key, "code": code_fingerprint(), "signatures": self.signatures}
-        self.slot.note(checked=checked)
+        self.status_file.note(checked=checked)
 
     @property
     def checkpoints(self) -> Path:
-        return self.slot.folder / self.key
+        return self.status_file.folder / self.key
 
     def remove_checkpoints(self) -> None:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     @property
     def lock_path(self) -> Path:
-        return self.slot.folder / f"{self.key}.lock"
+        return self.status_file.folder / f"{self.key}.lock"
 
     @property
     def description(self) -> dict[str, dict[str, Any]]:
         """What a result says of the upstream beside what it computes."""
         card, keys = self.config.card, ("name", "licence", "languages", "pretrained_on")
-        upstream = {key: getattr(card, key) for key in keys if card} | self.selection
-        selected = {"candidates": self.config.candidates} if self.selection else {}
-        return {"upstream": upstream, "config": selected}
+        upstream = {key: getattr(card, key) for key in keys if card}
+        if not self.swept_upstreams:  # a single run neither joins a selection nor leaves one
+            return {"upstream": upstream}
+        config = {"candidates": self.config.candidates}
+        return {"upstream": upstream | {"candidates": self.candidates}, "config": config}
 
-    def enter(self) -> None:
+    def register(self) -> None:
         """Register the cell, and describe its finished run as it is asked for now."""
         self.error = None
         if not is_locked(self.lock_path):
             self.record("done" if self.is_done else "pending")
             if self.run_dir:
                 self.remove_checkpoints()  # left by a kill just after the result was written
-        if folder := self.run_dir:
-            amend(folder, self.description)
+        for run in self._own_runs():
+            amend(Path(run["run_dir"]), self.description)
 
     def record(self, state: str) -> None:
         run = folder.name if (folder := self.run_dir) else None
-        self.slot.record(state, reason=None, run=run, lock=self.lock_path.name)
-
-
-def find_runs(cells: Sequence[Cell]) -> None:
-    """Tell cells of one `out` folder what is known without running anything."""
-    missing, by_key = [cell for cell in cells if not cell.run_dir], defaultdict(list)
-    for path in sorted(Path(missing[0].config.out).glob(f"[!.]*/{RESULT_FILE}")) if missing else ():
-        if result := stored_result(path.parent):
-            by_key[result["system"]["key"]].append(path.parent)
-    for cell in missing:
-        # Some runs of format 1 are known only by the fingerprint of all their data.
-        cell.other_folders = by_key[cell.key] + by_key[cell.key_on(cell.data["fingerprint"])]
-    for cell in (cell for cell in cells if not has_plugin(cell.config)):
-        cell.read_signatures()
+        self.status_file.record(state, reason=None, run=run, lock=self.lock_path.name)
 
 
 def stored_result(folder: Path) -> Result | None:
     """With only the names of its `metrics`. None if there is none, or it cannot be read."""
-    return _stored_result(folder, stamp(folder / RESULT_FILE))
+    return _stored_result(folder, (stamp(folder / RESULT_FILE), stamp(folder / AMENDMENTS_FILE)))
 
 
 @lru_cache(maxsize=1 << 15)

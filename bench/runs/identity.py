@@ -1,5 +1,6 @@
 """What a config and the code behind it say about a system, before anything is fitted."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -13,8 +14,8 @@ from ..config.keys import KEYS, Config
 from ..config.schema import Role
 
 
-def stated(config: Config, *roles: Role) -> dict[str, Any]:
-    """The keys of these roles that do not go without saying, with entries such as `test_sets.a`."""
+def non_default(config: Config, *roles: Role) -> dict[str, Any]:
+    """The values of the keys with these roles, except those that equal a key's `neutral` one."""
     found = {}
     for key in (key for key in KEYS.values() if key.role in roles):
         if isinstance(value := key.get(config), dict):
@@ -26,13 +27,13 @@ def stated(config: Config, *roles: Role) -> dict[str, Any]:
 
 def system_facts(config: Config) -> dict[str, Any]:
     """The `SystemFacts` that follow from the config. A file counts by its content and name."""
-    head, settings = config.head_spec, stated(config, Role.SETTING)
+    head, settings = config.head_spec, non_default(config, Role.SETTING)
     paths = {key: Path(value) for key, value in settings.items() if str(value).startswith("/")}
     files = [file for _, path in sorted(paths.items()) for file in _files(path)]
     return {
         "kind": head.kind,
         "settings": settings | {key: path.name for key, path in paths.items()},
-        "chosen_on_dev": stated(config, Role.CHOSEN_ON_DEV),
+        "chosen_on_dev": non_default(config, Role.CHOSEN_ON_DEV),
         "fingerprint": fingerprint(head.fingerprint, files) if files else head.fingerprint,
     }
 
@@ -43,10 +44,10 @@ def _files(path: Path) -> Iterator[Path]:
     return filter(Path.is_file, [path, *beside, path / WEIGHTS_FILE])
 
 
-def request_key(config: Config) -> str:
-    """Of how a run was asked for, which names its status file."""
-    asked = stated(config, *(role for role in Role if role.can_be_swept))
-    return digest(asked | {"candidates": None})
+def request_key(config: Config, label: str) -> str:
+    """Names a cell's status file. Test sets count only if its label shows them to be swept."""
+    asked = non_default(config, Role.SETTING, Role.CHOSEN_ON_DEV, Role.INPUT)
+    return digest([asked, re.findall(r"(?:test_sets\.\S+|skip_bad_audio)=.*", label)])
 
 
 def has_plugin(config: Config) -> bool:

@@ -30,7 +30,7 @@ class Status(TypedDict):
 
 
 @dataclass(frozen=True)
-class Slot:
+class StatusFile:
     """A cell's status file. It is keyed by the config alone, so a later try replaces an earlier."""
 
     out: Path

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ import numpy as np
 import polars as pl
 
 from ... import UserError
+from ..._utils.errors import reason
+from ..._utils.progress import say
+from ...leaderboard.record.identity import signature
 from ...leaderboard.record.schema import Result
+from ...tasks.audio import inspect
 from ...tasks.protocol.task_data import TaskData
 from ...tasks.protocol.windows import Windows
+from ...upstreams.card import PROBE_FILE
 from ..config.keys import Config
 from ..objectives.clips import prediction, score_table
 
@@ -61,8 +67,25 @@ class System:
         return "pooled"
 
     def signatures(self) -> dict[str, list[float]]:
-        """For each part whose code may change, a summary of its output on a fixed input."""
-        return {}
+        """What each part computes on a fixed input, before anything is fitted or loaded."""
+        try:
+            return {"head": self.head_signature()}
+        except Exception as error:  # a plugin need not work on that input, or before it is fitted
+            if self.config.head_spec.is_plugin:
+                say(
+                    f"{self.config.head_spec.name} fails on the fixed input ({reason(error)}), so "
+                    "a change to a file that it reads shows only if a head option names the file."
+                )
+            return {"head": []}
+
+    def head_signature(self) -> list[float]:
+        """Seeds are replicates of one system, so the seed must not show in it."""
+        probe, audio = copy(self), inspect(PROBE_FILE)
+        probe.config = copy(self.config)
+        probe.config.seed = 0
+        clip = {"id": "probe", "path": str(PROBE_FILE), "content": audio.content}
+        clips = pl.DataFrame([clip | {"start_sample": 0, "end_sample": audio.num_samples}])
+        return signature(probe.clip_scores(clips, max_seconds=1))
 
     def log_probabilities(self, windows: Windows, rows: np.ndarray) -> np.ndarray:
         """`(rows, languages)` for some windows. `windows.read(rows)` gives their waves."""

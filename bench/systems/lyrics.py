@@ -40,6 +40,9 @@ class Lyrics(System):
         """A transcript cut with the help of the reference must not be ranked with a blind one."""
         return "lyrics-guided ctc" if self.config.align.segment and not self._aligns else "ctc"
 
+    def signatures(self) -> dict[str, list[float]]:
+        return {}  # its method has a number instead, in `HEADS`
+
     def facts(self) -> dict[str, Any]:
         return {"upstream": self._aligner.recogniser.upstream.facts()}
 

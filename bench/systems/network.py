@@ -1,6 +1,5 @@
 """An upstream with a head on it, trained by gradient or fitted."""
 
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from safetensors.torch import save
 
 from ..._utils.files import atomic
 from ..._utils.progress import progress
+from ...leaderboard.record.identity import signature
 from ...leaderboard.record.layout import WEIGHTS_FILE
 from ...leaderboard.record.schema import Result, TrainingFacts
 from ...tasks.protocol.task_data import TaskData
@@ -21,7 +21,7 @@ from ..features.feeds import Feed
 from ..objectives.scoring import run_over
 from ..training.learner import Learner
 from .base import System
-from .signatures import head_signature, signature
+from .signatures import head_signature
 
 
 class Network(System):
@@ -72,10 +72,10 @@ class Network(System):
         return self.objective.decision
 
     def signatures(self) -> dict[str, list[float]]:
-        found = {"upstream": signature(self.upstream.probe[:, ::8])}
-        with suppress(Exception):  # a plugin need not work on noise, or before it is fitted
-            found["head"] = head_signature(self.model, self.config.head_options)
-        return found
+        return super().signatures() | {"upstream": signature(self.upstream.probe[:, ::8])}
+
+    def head_signature(self) -> list[float]:
+        return head_signature(self.model, self.config.head_options)
 
     def log_probabilities(self, windows: Windows, rows: np.ndarray) -> np.ndarray:
         with progress("Predicting", len(rows)) as advance:

@@ -129,7 +129,7 @@ def _describe(upstream: Upstream) -> str:
 
 def _describe_training(learners: dict[Cell, Learner], feed: Feed) -> str:
     cell, learner = next(iter(learners.items()))
-    what = cell.slot.label if len(learners) == 1 else f"{len(learners)} cells"
+    what = cell.status_file.label if len(learners) == 1 else f"{len(learners)} cells"
     cnn = "trains" if cell.config.train.cnn else "stays frozen"
     tuned = f": {learner.num_trained_parameters:,} parameters train, and the CNN {cnn}"
     return f"Training {what} from the {feed.name} feed{'' if cell.config.frozen else tuned}."

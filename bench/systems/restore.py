@@ -53,14 +53,14 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
     precision = precision if runs_on(precision, choose_device(config.device)) else "fp32"
     runner = head.load_runner()(located, precision, config.device)
     system = runner.build(config, TaskData.without_clips(result["data"], config.target))
-    system.load(result)
-    if is_older_plugin:
-        _check_dev_scores(system, result)
-    elif stored := result["system"].get("signatures"):
+    if stored := result["system"].get("signatures"):
         may_differ = has_plugin(config) or result["system"].get("code") != code_fingerprint()
         for part, now in system.signatures().items() if may_differ else ():
             if not same_signatures({part: now}, stored):
                 raise UserError(_CHANGED.format(part=part))
+    system.load(result)
+    if is_older_plugin:
+        _check_dev_scores(system, result)
     return system
 
 

@@ -63,7 +63,7 @@ def isolated(cells: Sequence[Cell]) -> Iterator[None]:
     except Exception as error:
         for cell in (cell for cell in cells if not cell.error and not cell.is_done):
             cell.error = error
-            cell.slot.fail(error)
+            cell.status_file.fail(error)
         if ranks.count() > 1:
             raise SystemExit(1) from error  # which also ends the ranks that wait for this one
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..._utils.files import digest
 from ...tasks.augmentation import FOLDER_KEYS
 
 # Above the fp32 rounding that differs between devices, and below any change that is meant.
 SIGNATURE_TOLERANCE = 1e-3
+_SIGNATURE_SIZE = 16
 
 
 def system_key(system: Mapping[str, Any], seed: Any, upstream: str | None, fitted_on: str) -> str:
@@ -23,9 +26,17 @@ def settings_key(system: Mapping[str, Any]) -> str:
 
 
 def training_data_key(data: Mapping[str, Any]) -> str:
-    """Covers all of these `DataFacts` that fitting sees, and so no test split."""
+    """Covers the clips that fitting sees, and so no test split."""
     splits = [data["splits"].get(name, {}).get("fingerprint") for name in ("train", "dev")]
-    return digest([splits, *map(data.get, ("augmentation", "sung_windows", "is_ml_superb"))])
+    return digest([splits, *map(data.get, ("augmentation", "is_ml_superb"))])
+
+
+def signature(values: Any) -> list[float]:
+    """Sums with random signs, which keep distances (a count sketch). asinh tames large values."""
+    flat = np.arcsinh(np.nan_to_num(np.asarray(values).astype(float).ravel()))
+    rows = np.pad(flat, (0, -len(flat) % _SIGNATURE_SIZE)).reshape(-1, _SIGNATURE_SIZE)
+    signs = 2 * np.random.RandomState(0).randint(2, size=rows.shape) - 1  # a frozen stream
+    return [float(f"{total:.6g}") for total in (rows * signs).sum(axis=0) / len(rows) ** 0.5]
 
 
 def same_signature(a: list[float], b: list[float]) -> bool:

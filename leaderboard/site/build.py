@@ -20,10 +20,10 @@ from ..._utils.files import digest
 from ..._utils.progress import duration
 from ...tasks import audio, metrics
 from ...tasks.metrics import statistics
-from ..ranking import naming, paths, rows
-from ..ranking.board import Benchmark, Board, Entry, Ranking, load_board
-from ..ranking.ml_superb import suites
-from ..ranking.overall import overall
+from ..comparison import naming, paths, rows
+from ..comparison.board import Benchmark, Board, Entry, Ranking, load_board
+from ..comparison.ml_superb import suites
+from ..comparison.overall import overall
 from ..record import layout, storage
 from ..record.summary import Mistake
 from . import charts, details, wording

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ranking.board import Benchmark, Board, Entry, Ranking
-from ..ranking.overall import BASELINE, front_ends, system_name
-from ..ranking.rows import Row, dev_loss, grouped, setting_text
+from ..comparison.board import Benchmark, Board, Entry, Ranking
+from ..comparison.overall import BASELINE, front_ends, system_name
+from ..comparison.rows import Row, dev_loss, grouped, setting_text
 from . import wording
 
 _MAX_STYLES = 7

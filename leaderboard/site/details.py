@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from ...tasks.metrics.statistics import wilson
-from ..ranking.board import Entry, slug
-from ..ranking.paths import key_and_value
-from ..ranking.rows import Row, flat_config, setting_text
+from ..comparison.board import Entry, slug
+from ..comparison.paths import key_and_value
+from ..comparison.rows import Row, flat_config, setting_text
 from ..record import storage
 from ..record.schema import Result
 from ..record.summary import Slice, Summary

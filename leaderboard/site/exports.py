@@ -9,9 +9,9 @@ from dataclasses import asdict
 from itertools import starmap
 from typing import Any
 
-from ..ranking.board import Benchmark, Board, Entry, Ranking
-from ..ranking.overall import Overall
-from ..ranking.rows import upstream_name
+from ..comparison.board import Benchmark, Board, Entry, Ranking
+from ..comparison.overall import Overall
+from ..comparison.rows import upstream_name
 from . import wording
 
 _LATEX = {

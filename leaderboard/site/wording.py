@@ -3,7 +3,7 @@
 import re
 
 from ...tasks.metrics import metric_named as metric
-from ..ranking.board import Entry, Gap, Ranking
+from ..comparison.board import Entry, Gap, Ranking
 from ..record.schema import FusionFacts
 
 # These would end an SVG file, or act on a terminal into which a command is pasted.

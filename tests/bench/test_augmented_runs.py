@@ -11,8 +11,8 @@ from lidbench.bench.config.arguments import gather
 from lidbench.bench.config.resolution import resolve
 from lidbench.bench.heads.masking import spec_augment
 from lidbench.bench.runs.identity import system_facts
-from lidbench.leaderboard.ranking.rows import to_rows
-from lidbench.leaderboard.ranking.runs import load_runs
+from lidbench.leaderboard.comparison.rows import to_rows
+from lidbench.leaderboard.comparison.runs import load_runs
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 2, "train.batch_size": 8}
 TRAIN_CLIPS, OTHER_CLIPS = 24, 15

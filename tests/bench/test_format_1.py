@@ -19,8 +19,9 @@ from lidbench import UserError
 from lidbench.bench import attribute, fuse, run
 from lidbench.bench.api.prediction import predict
 from lidbench.bench.config.arguments import gather
+from lidbench.bench.features.states import States
 from lidbench.bench.training.loop import Trainer
-from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.comparison.compare import compare
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site.build import build_site
 
@@ -69,6 +70,17 @@ def kinds(tmp_path):
     return small_corpus(tmp_path)
 
 
+def with_ids(manifest):
+    """So that the data's fingerprint holds no path."""
+    pl.read_csv(manifest).with_row_index("id").write_csv(manifest)
+    return manifest
+
+
+def radio():
+    paths = [write_audio(Path(f"{hertz}.wav"), tone(hertz, 1)) for hertz in (300, 900)]
+    return write_rows(Path("radio.csv"), [{"path": path, "language": "eng"} for path in paths])
+
+
 def test_every_kind_is_ranked_with_its_stored_figures_and_only_true_facts(kinds):
     rows = build_site([Path("runs")], Path("site")).rows
     stored = {
@@ -113,11 +125,8 @@ def test_the_config_of_a_lyrics_run_repeats_it_into_the_same_row(kinds):
 
 def test_a_further_test_set_trains_nothing_changes_no_file_and_leaves_one_row(monkeypatch):
     folder, before = shutil.copytree(LINEAR, "runs/linear"), contents(LINEAR)
-    rows = [
-        {"path": write_audio(Path(f"{n}.wav"), tone(n, 1)), "language": "eng"} for n in (300, 900)
-    ]
     monkeypatch.delattr(Trainer, "fit")
-    keys = {"data": DEMO / "manifest.csv", "test_sets.radio": write_rows(Path("radio.csv"), rows)}
+    keys = {"data": DEMO / "manifest.csv", "test_sets.radio": radio()}
     added = run(Path(folder, "config.yaml"), **keys)
     assert (added["format"], contents(folder)) == (2, before)
     assert added["training"] == storage.read_result(LINEAR)["training"]
@@ -126,6 +135,25 @@ def test_a_further_test_set_trains_nothing_changes_no_file_and_leaves_one_row(mo
     assert sorted((row["split"], row["name"], row["seeds"]) for row in ranked) == [
         (split, "fbank", 1) for split in ("radio", "test", "test_unseen_voices")
     ]
+
+
+def test_weights_that_no_longer_fit_the_features_are_not_scored_again(kinds, monkeypatch):
+    forward = States.select
+    monkeypatch.setattr(States, "select", lambda *arguments: forward(*arguments).flip(2))
+    before = contents("runs")
+    with pytest.raises(UserError, match="now give a dev loss"):
+        run("runs/selected-fbank/config.yaml", data=kinds, test_sets={"radio": radio()})
+    assert contents("runs") == before
+
+
+def test_a_singing_run_takes_a_test_set_and_a_seed_into_its_row(kinds, monkeypatch):
+    shutil.rmtree("runs")
+    folder = shutil.copytree(FIXTURES.with_name("format-1-slid"), "runs/slid")
+    keys = Path(folder, "config.yaml"), {"data": with_ids(kinds), "test_sets.radio": radio()}
+    run(*keys, seed=2)
+    monkeypatch.delattr(Trainer, "fit")
+    run(*keys)
+    assert [row["seeds"] for row in build_site([Path("runs")], Path("site")).rows] == [2, 2]
 
 
 def test_a_plugin_is_checked_against_its_stored_dev_scores(kinds):

@@ -16,8 +16,8 @@ from lidbench import UserError
 from lidbench._utils.files import home
 from lidbench.bench import attribute, fuse, predict, run
 from lidbench.bench.cli import main
-from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.overall import overall
+from lidbench.leaderboard.comparison.board import load_board
+from lidbench.leaderboard.comparison.overall import overall
 from lidbench.leaderboard.site.build import build_site
 from lidbench.leaderboard.site.exports import ranked_rows
 

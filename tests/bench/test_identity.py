@@ -1,5 +1,6 @@
 """A system is known by what was fitted and on what, and a finished run is never overwritten."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,12 +10,16 @@ from helpers import contents, log_probabilities, spy, tone, toy_rows, write_audi
 from tiny_models import save_tiny
 
 from lidbench import UserError
+from lidbench._utils.workers import call_in_workers
 from lidbench.bench import fuse, predict, run, sweep
+from lidbench.bench.config.keys import KEYS
+from lidbench.bench.config.resolution import resolve
 from lidbench.bench.execution import local, writing
 from lidbench.bench.features import space
+from lidbench.bench.heads import HEADS
 from lidbench.bench.heads.classical.ubm import AdaptableUbm
 from lidbench.bench.heads.linear import Linear
-from lidbench.bench.runs import cell
+from lidbench.bench.runs import cell, lookup
 from lidbench.bench.runs.status import statuses
 from lidbench.bench.systems import restore
 from lidbench.bench.systems.network_runner import NetworkRunner
@@ -61,7 +66,7 @@ def upgrade(monkeypatch):
     """Makes lidbench's source count as changed."""
 
     def upgrade(version):
-        for module in (cell, writing, restore):
+        for module in (cell, lookup, writing, restore):
             monkeypatch.setattr(module, "code_fingerprint", lambda: version)
 
     return upgrade
@@ -189,6 +194,10 @@ def test_select_trains_nothing_changes_no_file_and_leaves_one_row(toy, monkeypat
     selected = sweep(keys, select="upstream")
     assert ([row["seeds"] for row in selected["rankings"]], len(selected["runs"])) == ([2], 4)
     assert before.items() <= contents("runs").items()
+    one = sweep(
+        Path(selected["runs"][0]["run_dir"], "config.yaml"), candidates="fbank,fbank-mlsuperb"
+    )
+    assert (one["failed"], one["rankings"]) == ([], selected["rankings"])
     assert len(sweep(keys)["rankings"]) == 2
 
 
@@ -251,6 +260,15 @@ def test_a_sweep_with_a_further_test_set_keeps_its_rows_and_fusions(toy, monkeyp
         assert sorted(rows) == sorted((row["name"], 2) for row in first)
 
 
+def test_select_and_a_test_set_leave_a_fusion_one_row(toy):
+    keys = QUICK | {"data": toy, "upstream": "fbank,fbank-mlsuperb", "fuse": [{"head": "linear"}]}
+    sweep(keys)
+    rows = sweep(keys, select="upstream", test_sets={"radio": radio()})["rankings"]
+    assert sorted((row["split"], row["fused"]) for row in rows) == [
+        (split, fused) for split in ("radio", "test") for fused in (False, True)
+    ]
+
+
 def test_other_clips_under_a_known_name_get_a_folder_of_their_own_and_no_training(toy, monkeypatch):
     first, before = run(QUICK, data=toy, test_sets={"radio": radio()}), contents("runs")
     monkeypatch.delattr(NetworkRunner, "fit")
@@ -288,9 +306,8 @@ def test_two_names_for_one_upstream_share_a_run(toy, capsys):
 def test_plugins_that_only_their_signatures_tell_apart_get_a_run_each_in_one_sweep(toy):
     for folder, bins in (("a", 80), ("b", 1)):
         Path(folder).mkdir()
-        Path(folder, "helper.py").write_text(f"import numpy as np\nMASK = np.arange(80) < {bins}")
-        lazy = MASKS.replace('np.load("mask.npy")', '__import__("helper").MASK')
-        Path(folder, "masks.py").write_text(lazy)
+        np.save(Path(folder, "masks.py.npy"), np.arange(80) < bins)
+        Path(folder, "masks.py").write_text(MASKS.replace('"mask.npy"', '__file__ + ".npy"'))
     outcome = sweep(QUICK, data=toy, upstream="*/masks.py:ReadingUpstream")
     accuracies = {row["upstream"]: row["value"] for row in outcome["rankings"]}
     assert accuracies["a-ReadingUpstream"] > accuracies["b-ReadingUpstream"]
@@ -308,6 +325,72 @@ def test_an_edited_notebook_class_gets_a_new_run(toy, monkeypatch):
     first = result(MASKS)
     assert result(MASKS.replace("abs()", "abs().sqrt()"))["id"] != first["id"]
     assert result(MASKS) == first
+
+
+def test_a_signature_ignores_how_torch_draws_initial_weights(toy, monkeypatch):
+    keys = QUICK | {"data": toy, "head": spy("Dropped")}
+    first = run(keys)
+    monkeypatch.setattr("torch.nn.init.kaiming_uniform_", lambda weight, a: weight.data.normal_())
+    assert run(keys) == first
+
+
+def test_a_fusion_follows_corrected_test_labels(tmp_path):
+    def fused(rows):
+        data = write_rows(tmp_path / "m.csv", rows)
+        return fuse(*(run(QUICK, data=data, seed=seed)["run_dir"] for seed in (1, 2)))
+
+    rows = toy_rows(tmp_path)
+    first = fused(rows)["metrics"]["test"]["accuracy"]
+    rows[-1]["language"] = "eng"
+    assert (first, fused(rows)["metrics"]["test"]["accuracy"]) == (1, 8 / 9)
+
+
+@pytest.mark.parametrize("select", ["upstream", None])
+def test_a_sweep_of_some_candidates_leaves_an_earlier_selection_whole(select, toy, monkeypatch):
+    keys = QUICK | {"data": toy, "select": "upstream"}
+    (first,) = sweep(keys, upstream=["fbank", spy("Spectra")])["rankings"]
+    run(QUICK, data=toy, upstream="fbank-mlsuperb")
+    monkeypatch.delattr(NetworkRunner, "fit")
+    winner = "fbank" if first["upstream"] == "fbank" else spy("Spectra")
+    rows = sweep(keys, upstream=[winner, "fbank-mlsuperb"], select=select)["rankings"]
+    earlier = [row["upstream"] for row in rows if "[fbank,Spectra]" in row["name"]]
+    assert (earlier, len(rows)) == ([first["upstream"]], 2 if select else 3)
+
+
+def test_a_system_that_reads_a_file_gets_a_new_run_and_one_that_breaks_fails(toy):
+    Path("mine.py").write_text(
+        "import numpy as np\nfrom lidbench.bench.systems.base import System\n"
+        "class Mine(System):\n    def log_probabilities(self, windows, rows):\n"
+        "        return np.tile(np.load('mask.npy')[:3], (len(rows), 1))\n"
+    )
+    ids = set()
+    for num_kept in (1, 2, 1):
+        save_mask(num_kept)
+        ids.add(run(data=toy, head="mine.py:Mine")["id"])
+    Path("mask.npy").unlink()
+    assert (len(ids), len(sweep(data=toy, head="mine.py:Mine")["failed"])) == (2, 1)
+
+
+def test_a_dry_run_sees_a_changed_plugin_and_a_sweep_fails_a_broken_one(toy, monkeypatch):
+    keys = QUICK | {"data": toy, "upstream": "masks.py:ReadingUpstream"}
+    save_mask(80)
+    run(keys)
+    save_mask(1)
+    assert [cell["state"] for cell in sweep(keys, dry_run=True)["cells"]] == ["pending"]
+    Path("mask.npy").unlink()
+    monkeypatch.setattr(local, "call_in_workers", call_in_workers)
+    outcome = sweep(keys)
+    assert (outcome["runs"], len(outcome["failed"])) == ([], 1)
+
+
+def test_the_values_that_identity_leaves_out_never_change():
+    """To change a default, give the key its old one as `neutral`, or the head a `fingerprint`."""
+    stored = json.loads(Path(__file__).parents[1].joinpath("fixtures/neutral.json").read_bytes())
+    config = resolve({"data": "corpus.csv", "upstream": "wavlm-large"})
+    for name, value in stored["keys"].items():
+        assert KEYS[name].is_neutral(config, value), name
+    for name, options in stored["head_options"].items():
+        assert HEADS[name].fingerprint or options.items() <= HEADS[name].option_defaults().items()
 
 
 def test_a_store_of_more_states_is_topped_up(tmp_path, seen):

@@ -28,9 +28,9 @@ from lidbench.bench.execution.grid import expand_grid
 from lidbench.bench.training import loop
 from lidbench.bench.training.learner import Learner
 from lidbench.bench.training.schedule import schedule_of
-from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.compare import compare
-from lidbench.leaderboard.ranking.ml_superb import FIGURES, published_pool
+from lidbench.leaderboard.comparison.board import load_board
+from lidbench.leaderboard.comparison.compare import compare
+from lidbench.leaderboard.comparison.ml_superb import FIGURES, published_pool
 from lidbench.leaderboard.record.storage import read_scores
 from lidbench.leaderboard.site import build as site
 from lidbench.tasks.audio import read

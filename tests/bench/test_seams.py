@@ -12,7 +12,7 @@ from lidbench.bench import attribute, fuse, predict, run, sweep
 from lidbench.bench.cli import main
 from lidbench.bench.ctc.recogniser import open_recogniser
 from lidbench.bench.execution import local
-from lidbench.leaderboard.ranking.compare import compare
+from lidbench.leaderboard.comparison.compare import compare
 
 QUICK = {"upstream": spy("Spectra"), "train.epochs": 3, "train.batch_size": 8}
 PLUGINS = """import torch

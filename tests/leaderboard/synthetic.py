@@ -8,7 +8,7 @@ import polars as pl
 from scipy.special import log_softmax
 
 from lidbench._utils.files import digest, write_json
-from lidbench.leaderboard.ranking.rows import flat_config
+from lidbench.leaderboard.comparison.rows import flat_config
 from lidbench.leaderboard.record import identity, layout, schema, storage
 from lidbench.tasks.metrics import compute_metrics
 

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from lidbench import UserError, leaderboard
-from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.compare import compare
-from lidbench.leaderboard.ranking.overall import Column, overall, superb_scores
+from lidbench.leaderboard.comparison.board import load_board
+from lidbench.leaderboard.comparison.compare import compare
+from lidbench.leaderboard.comparison.overall import Column, overall, superb_scores
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site.exports import ranked_rows
 

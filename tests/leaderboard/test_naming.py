@@ -1,4 +1,4 @@
-from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.comparison.board import load_board
 from lidbench.leaderboard.site.build import build_site
 from lidbench.leaderboard.site.details import command
 from lidbench.leaderboard.site.exports import ranked_rows

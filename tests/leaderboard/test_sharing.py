@@ -12,9 +12,9 @@ import pytest
 
 from lidbench import UserError
 from lidbench._utils.files import write_json
-from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.compare import compare
-from lidbench.leaderboard.ranking.paths import file_name, key_and_value
+from lidbench.leaderboard.comparison.board import load_board
+from lidbench.leaderboard.comparison.compare import compare
+from lidbench.leaderboard.comparison.paths import file_name, key_and_value
 from lidbench.leaderboard.record import layout, storage
 from lidbench.leaderboard.site import output
 from lidbench.leaderboard.site.build import build_site

@@ -14,7 +14,7 @@ import soundfile
 from helpers import tone, write_audio
 
 from lidbench import UserError
-from lidbench.leaderboard.ranking.board import load_board
+from lidbench.leaderboard.comparison.board import load_board
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site import build as site
 from lidbench.leaderboard.site.build import build_site

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from lidbench.leaderboard.ranking.board import load_board
-from lidbench.leaderboard.ranking.overall import overall
+from lidbench.leaderboard.comparison.board import load_board
+from lidbench.leaderboard.comparison.overall import overall
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site import build_site
 from lidbench.leaderboard.site.charts import benchmark_charts
@@ -70,13 +70,6 @@ def test_a_format_1_folder_and_a_newer_one_are_one_row(tmp_path):
     seeds = {row["split"]: row["seeds"] for row in site.rows}
     assert (seeds["test"], seeds["radio"]) == (2, 1)
     assert len(row_pages(site)) == 1
-
-
-def test_a_copy_from_before_select_joins_the_selection(tmp_path):
-    make_run(tmp_path, "a", 3, facts={"created": "2025"})
-    for name, skill in (("a", 3), ("b", 1)):
-        make_run(tmp_path, name, skill, candidates=["a", "b"])
-    assert placed(tmp_path) == [("test", "a", 1)]
 
 
 def test_a_split_that_only_another_rate_has_is_shown_and_says_so(tmp_path):

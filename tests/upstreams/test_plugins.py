@@ -93,9 +93,7 @@ def test_an_edited_module_is_run_afresh(style):
         upstream = load("lab/mine.py:Mine")
         assert value_of(upstream) == value
         seen.append(upstream.located.fingerprint)
-    assert seen[0] == seen[2]
-    # What is imported only inside a function shows in the output instead.
-    assert (seen[0] != seen[1]) == ("top" in parts)
+    assert seen[0] == seen[2] != seen[1]
 
 
 def test_an_edited_package_on_the_path_is_run_afresh():

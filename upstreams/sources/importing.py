@@ -2,12 +2,13 @@
 
 import builtins
 import importlib
-import itertools
+import re
 import sys
 from collections.abc import Collection
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, resolve_name, spec_from_file_location
+from itertools import accumulate, count, product
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,8 @@ from .located import fingerprint
 from .modules import find_specs, is_installed, plugin_folders, user_modules
 
 _imported: dict[tuple[str, Path], tuple[ModuleType, str, dict[Path, bytes]]] = {}
-_PRIVATE, _package_numbers = "_lidbench_plugin_", itertools.count()
+_PRIVATE, _package_numbers = "_lidbench_plugin_", count()
+_MODULE_FILES = (".py", "/__init__.py")
 
 
 def import_current(home: str, folder: Path) -> tuple[ModuleType, str]:
@@ -30,6 +32,7 @@ def import_current(home: str, folder: Path) -> tuple[ModuleType, str]:
         package = _PrivatePackage((folder / Path(home).expanduser()).resolve())
         _add_to_path(package.folders)
         module, sources = package.load(package.plugin_name), package.sources
+        _add_named_neighbours(sources, package.folders)
         others = user_modules(package.other_imports)
     else:
         _add_to_path([str(folder.absolute())])
@@ -39,6 +42,19 @@ def import_current(home: str, folder: Path) -> tuple[ModuleType, str]:
     sources |= {path: path.read_bytes() for path in others.values()}
     _imported[home, folder] = module, fingerprint(list(sources.values())), sources
     return _imported[home, folder][:2]
+
+
+def _add_named_neighbours(sources: dict[Path, bytes], folders: list[str]) -> None:
+    """An import inside a function may run only in training, where no signature sees it."""
+    files = list(sources)
+    for file in files:
+        for line in re.findall(r"(?m)^\s*(?:from|import) (.*)", sources[file].decode("latin-1")):
+            words = [word for word in re.findall(r"\w+", line) if word != "import"]
+            names = [*words, *accumulate(words, "{}/{}".format)]
+            for folder, name, end in product([file.parent, *folders], names, _MODULE_FILES):
+                if (path := Path(folder, name[:200] + end)) not in sources and path.is_file():
+                    sources[path] = path.read_bytes()
+                    files.append(path)
 
 
 def _add_to_path(folders: list[str]) -> None:

@@ -8,7 +8,7 @@ from .... import UserError
 from ...._utils.files import digest
 from ...._utils.locks import waiting_lock
 from ...._utils.progress import say
-from ....leaderboard.ranking.board import slug
+from ....leaderboard.comparison.board import slug
 from ....leaderboard.record.layout import RESULT_FILE
 from ....leaderboard.record.schema import Result
 from ....leaderboard.record.storage import read_result

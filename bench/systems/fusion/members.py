@@ -12,7 +12,7 @@ import xxhash
 from .... import UserError
 from ...._utils.files import digest
 from ...._utils.progress import say
-from ....leaderboard.ranking.rows import choice_key, system_key
+from ....leaderboard.comparison.rows import choice_key, system_key
 from ....leaderboard.record import layout, storage
 from ....leaderboard.record.schema import Result, SplitFacts, UpstreamFacts
 from ....tasks.metrics.scores import PAIRED_BY, Scores
@@ -35,7 +35,9 @@ class Member:
     def fingerprint(self) -> str:
         """Covers the scores too, as a copy of a run may have had them replaced."""
         own = {split: xxhash.xxh3_64_hexdigest(s.tobytes()) for split, s in self.scores.items()}
-        return digest([self.result["id"], own])
+        # Only in format 1 does the id cover the test clips' labels and speakers.
+        clips = [self.result["data"]["splits"][split] for split in self.scores]
+        return digest([self.result["id"], own, *(clips if self.result["format"] > 1 else ())])
 
 
 def upstream_of(result: Result) -> UpstreamFacts:

@@ -12,7 +12,7 @@ import polars as pl
 from .... import UserError
 from ...._utils.files import digest
 from ...._utils.progress import say
-from ....leaderboard.ranking.naming import fusion_name
+from ....leaderboard.comparison.naming import fusion_name
 from ....leaderboard.record import layout, storage
 from ....leaderboard.record.schema import FusionFacts, Result, UpstreamFacts
 from ....tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores

@@ -59,12 +59,9 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def to_rows(runs: Sequence[Run]) -> list[Row]:
     runs = sorted(runs, key=lambda run: run.result["created"])
-    identities = {}
-    for folders in grouped(runs, lambda r: (benchmark_key(r.result), *_system_keys(r))).values():
-        # One system's folders may describe it differently: one in a selection decides, or else
-        # the oldest, so that a new folder never takes a seed out of its row.
-        telling = max(folders, key=lambda run: bool(run.result["config"].get("candidates")))
-        identities |= dict.fromkeys(folders, _identity(telling))
+    # A fusion's members may have joined a selection between two of its folders.
+    oldest = {run.result["system"]["key"]: run for run in reversed(runs) if run.members}
+    identities = {run: _identity(oldest.get(run.result["system"]["key"], run)) for run in runs}
     variants = _variants(runs, lambda run: (identities[run], _upstream_key(run.result)))
     front_ends = _front_end_names(runs)
 
@@ -178,10 +175,6 @@ def _variants(
             known.append({})
         known[numbers[run]] = own | known[numbers[run]]
     return numbers
-
-
-def _system_keys(run: Run) -> list[str]:
-    return [result["system"]["key"] for result in (run.result, *run.members)]
 
 
 def _identity(run: Run) -> str:
