@@ -10,7 +10,6 @@ from ...leaderboard.record.schema import Result
 from ...leaderboard.site.build import Site, build_site
 from ...leaderboard.site.output import ForeignFileError
 from ..features.space import unpin
-from ..systems.fusion.fuse import fuse
 from .plan import Plan
 from .tracking import track
 
@@ -24,6 +23,8 @@ def close(plan: Plan) -> tuple[Site | None, list[Result]]:
     fused = []
     for members in plan.fusions:
         if all(key in done for key in members):
+            from ..systems.fusion.fuse import fuse  # its optimiser is slow to import
+
             try:
                 fused.append(fuse(*(done[key].run_dir or "" for key in members)))
             except UserError as error:
