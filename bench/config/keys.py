@@ -142,9 +142,16 @@ class Slurm:
 
 @dataclass
 class Config:
-    task: str = key("See [tasks](tasks.md)", "lid", choices=list(TASKS), neutral=None)
+    task: str = key(
+        "The [protocol](tasks.md): what is scored, and the defaults",
+        "lid",
+        choices=list(TASKS),
+        neutral=None,
+    )
     mono: str | None = key(
-        "The [run or language](ml-superb.md)", needs=when.MONOLINGUAL, normalise=spelling.mono
+        "Which [monolingual run or language](ml-superb.md)",
+        needs=when.MONOLINGUAL,
+        normalise=spelling.mono,
     )
     data: str = corpus("A [manifest](data.md), a [corpus folder](corpora.md) or `hf:org/name`")
     speech: str | None = corpus("The speech corpus of `ulid`", applies=when.TRAIN_SPLIT)
@@ -161,7 +168,7 @@ class Config:
         role=Role.EVALUATION,
     )
     head: str = key(
-        "See [heads](training.md#heads)",
+        "The [model on the states](training.md#heads), or a whole system",
         "linear",
         choices=HEAD_NAMES,
         form=("file.py:Class", ".*:.*"),
@@ -192,7 +199,7 @@ class Config:
         normalise=spelling.names,
     )
     tuning: str = key(
-        "See [finetuning](training.md#finetuning)",
+        "Which of the upstream's [weights train](training.md#finetuning)",
         "frozen",
         choices=["frozen", "full", "lora"],
         form=("top-N", r"top-[1-9]\d*"),
@@ -236,11 +243,14 @@ class Config:
         needs=when.FRAME_CLASSIFIER,
     )
     augment: str = key(
-        "See [augmentation](augmentation.md)", "none", choices=list(FOLDS), applies=when.NETWORK
+        "[Corrupted copies](augmentation.md) of train",
+        "none",
+        choices=list(FOLDS),
+        applies=when.NETWORK,
     )
     augmentation: Augmentation = field(default_factory=Augmentation)
     precision: str = key(
-        "See [precision](upstreams.md#precision)",
+        "The [number format](upstreams.md#precision) of the upstream and of large heads",
         "auto",
         choices=["auto", "fp32", "bf16", "int8"],
         applies=when.UPSTREAM,
@@ -258,7 +268,7 @@ class Config:
     window: Window = field(default_factory=Window)
     align: Align = field(default_factory=Align)
     feed: str = key(
-        "See [feeds](training.md#feeds-and-the-cache)",
+        "[How states reach the head](training.md#feeds-and-the-cache)",
         "auto",
         choices=["auto", "pooled", "frames", "live"],
         applies=when.NETWORK,
@@ -280,7 +290,9 @@ class Config:
     )
     devices: int = local("GPUs, or CPU processes, that train one run together", 1, at_least=1)
     cache: Cache = field(default_factory=Cache)
-    launcher: str = private("See [Slurm](sweeps.md#slurm)", "local", choices=["local", "slurm"])
+    launcher: str = private(
+        "Where jobs run: here, or on [Slurm](sweeps.md#slurm)", "local", choices=["local", "slurm"]
+    )
     workers: int | None = private(
         "Local processes of a sweep", shown_default="one per GPU, or per 8 cores", at_least=1
     )

@@ -17,6 +17,7 @@ _TABLES = {
     "What it is scored on": [Role.EVALUATION],
     "Where and how it runs": [Role.EXECUTION, Role.LOCAL, Role.PRIVATE],
 }
+_WRAPPER = textwrap.TextWrapper(100, "  ", " " * 28, break_on_hyphens=False)
 
 
 def describe_keys() -> str:
@@ -27,7 +28,7 @@ def describe_keys() -> str:
         for key in (key for key in KEYS.values() if key.role in roles):
             default = f" Default: {text}." if (text := _default(key)) else ""
             plain = re.sub(r"`|\[|\]\(.*?\)", "", f"{key.label:<25} {_meaning(key)}{default}")
-            lines.append(textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent=" " * 28))
+            lines.append(_WRAPPER.fill(plain))
     return "\n".join(lines)
 
 
