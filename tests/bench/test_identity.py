@@ -127,6 +127,7 @@ def test_a_file_in_a_head_option_counts_by_its_content_wherever_it_lies(toy):
     save_mask(80)
     hearing = run(keys)
     assert deaf["metrics"]["test"]["accuracy"] == 1 / 3 < hearing["metrics"]["test"]["accuracy"]
+    assert deaf["system"]["fingerprint"] != hearing["system"]["fingerprint"]
     Path("moved").mkdir()
     assert run(keys, head_options={"mask": shutil.move("mask.npy", "moved")}) == hearing
 
