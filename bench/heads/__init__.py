@@ -37,7 +37,13 @@ HEADS = {
             "fitted",
             probe_options=_SMALL_UBM | {"dimensions": "2", "iterations": "2"},
         ),
-        HeadSpec("prlm", ".heads.classical.prlm:Prlm", "fitted", needs_tokens=True),
+        HeadSpec(
+            "prlm",
+            ".heads.classical.prlm:Prlm",
+            "fitted",
+            needs_tokens=True,
+            probe_options={"counts": "best"},
+        ),
         # Its fingerprint gets a new number whenever the words' times would change.
         HeadSpec(
             "recogniser", ".systems.lyrics:Lyrics", "recogniser", False, fingerprint="anchors-1"

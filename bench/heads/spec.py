@@ -46,7 +46,7 @@ class HeadSpec:
     alters_input: bool = False
     """These two repeat attributes of its `Objective`, so that a config needs no torch."""
     probe_options: dict[str, str] = field(default_factory=dict)
-    """They make a built-in head small enough for its signature to take no time."""
+    """They let a built-in head run quickly on the noise from which its signature is taken."""
     fingerprint: str | None = None
     """Of a plugin's code."""
     fault: str | None = None

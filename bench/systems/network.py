@@ -10,7 +10,7 @@ from safetensors.torch import save
 
 from ..._utils.files import atomic
 from ..._utils.progress import progress
-from ...leaderboard.record.identity import signature
+from ...leaderboard.record.identity import FITTED_HEAD, signature
 from ...leaderboard.record.layout import WEIGHTS_FILE
 from ...leaderboard.record.schema import Result, TrainingFacts
 from ...tasks.protocol.task_data import TaskData
@@ -72,7 +72,9 @@ class Network(System):
         return self.objective.decision
 
     def signatures(self) -> dict[str, list[float]]:
-        return super().signatures() | {"upstream": signature(self.upstream.probe[:, ::8])}
+        part = FITTED_HEAD if self.kind == "fitted" else "head"
+        upstream = signature(self.upstream.probe[:, ::8])
+        return {"upstream": upstream, part: super().signatures()["head"]}
 
     def head_signature(self) -> list[float]:
         return head_signature(self.model, self.config.head_options)

@@ -57,7 +57,7 @@ def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
         may_differ = has_plugin(config) or result["system"].get("code") != code_fingerprint()
         for part, now in system.signatures().items() if may_differ else ():
             if not same_signatures({part: now}, stored):
-                raise UserError(_CHANGED.format(part=part))
+                raise UserError(_CHANGED.format(part=part.split()[-1]))
     system.load(result)
     if is_older_plugin:
         _check_dev_scores(system, result)

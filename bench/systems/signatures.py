@@ -26,7 +26,9 @@ def head_signature(model: Downstream, options: dict[str, str]) -> list[float]:
     with seeded(0):
         head, other = (spec.build(streams, num_outputs, options, num_states) for _ in range(2))
         shape, width = (num_states,) * spec.all_states, sum(stream.width for stream in streams)
-        clips = [1 + 2 * noise(*shape, frames, width) for frames in _PROBE_FRAMES]
+        # Classes that differ keep a fit well conditioned, and so the same on every processor.
+        means = noise(3, width).repeat(2, 1)
+        clips = [m + noise(*shape, n, width) for m, n in zip(means, _PROBE_FRAMES, strict=True)]
         if spec.kind == "fitted" and not spec.is_plugin:
             batches = [(clips, torch.arange(len(clips)) % num_outputs)]
             head.fit(lambda: batches, lambda: batches)

@@ -11,7 +11,9 @@ from ...tasks.augmentation import FOLDER_KEYS
 
 # Above the fp32 rounding that differs between devices, and below any change that is meant.
 SIGNATURE_TOLERANCE = 1e-3
+_FIT_TOLERANCE = 0.02  # a solver stops at slightly different points on different processors
 _SIGNATURE_SIZE = 16
+FITTED_HEAD = "fitted head"
 
 
 def system_key(system: Mapping[str, Any], seed: Any, upstream: str | None, fitted_on: str) -> str:
@@ -39,10 +41,12 @@ def signature(values: Any) -> list[float]:
     return [float(f"{total:.6g}") for total in (rows * signs).sum(axis=0) / len(rows) ** 0.5]
 
 
-def same_signature(a: list[float], b: list[float]) -> bool:
-    return len(a) == len(b) and math.dist(a, b) <= SIGNATURE_TOLERANCE * math.hypot(*a)
-
-
 def same_signatures(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> bool:
     """Only the parts that both have are compared: a run of format 1 has none."""
-    return all(same_signature(a[part], b[part]) for part in a.keys() & b.keys())
+
+    def agree(part: str) -> bool:
+        tolerance = _FIT_TOLERANCE if part.endswith(FITTED_HEAD) else SIGNATURE_TOLERANCE
+        one, other = a[part], b[part]
+        return len(one) == len(other) and math.dist(one, other) <= tolerance * math.hypot(*one)
+
+    return all(map(agree, a.keys() & b.keys()))

@@ -83,7 +83,7 @@ def run_kind(tmp_path_factory):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if not kind.startswith("lyrics")])
 def test_a_network_has_both_signatures(kind, run_kind):
     signatures = run_kind(kind)["system"]["signatures"]
-    assert [np.count_nonzero(signatures[part]) > 4 for part in ("upstream", "head")] == [True] * 2
+    assert [np.count_nonzero(part) > 4 for part in signatures.values()] == [True] * 2
 
 
 def figures_of(result):

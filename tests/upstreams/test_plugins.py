@@ -11,6 +11,7 @@ import cloudpickle
 import pytest
 import torch
 
+import lidbench
 from lidbench import UserError
 from lidbench.upstreams import load, register, registry
 from lidbench.upstreams.registry import cards, expand, resolve
@@ -158,6 +159,18 @@ def test_cards_in_two_folders_may_name_the_same_modules(source):
         write(f"{value}/helper.py", f"VALUE = {value}")
         write(f"{value}/card.yaml", f"source: {source}")
     assert [value_of(load(f"{value}/card.yaml")) for value in (1, 2, 1)] == [1, 2, 1]
+
+
+def test_a_checkout_of_lidbench_beside_a_plugin_is_no_part_of_it(monkeypatch):
+    write("lab/lidbench/__init__.py", "")
+    monkeypatch.setattr(
+        lidbench.__spec__, "origin", str(Path("lab/lidbench/__init__.py").absolute())
+    )
+    seen = set()
+    for name in ("lab/mine.py", "other/mine.py"):
+        plugin(name, top="from lidbench import UserError")
+        seen.add(fingerprint_of(f"{name}:Mine"))
+    assert len(seen) == 1 and sys.modules.get("lidbench") is lidbench
 
 
 def test_plugins_with_the_same_file_names_stay_apart():

@@ -50,7 +50,7 @@ def _add_named_neighbours(sources: dict[Path, bytes], folders: list[str]) -> Non
     for file in files:
         for line in re.findall(r"(?m)^\s*(?:from|import) (.*)", sources[file].decode("latin-1")):
             words = [word for word in re.findall(r"\w+", line) if word != "import"]
-            names = [*words, *accumulate(words, "{}/{}".format)]
+            names = [*words, *accumulate(words, "{}/{}".format)] * ("lidbench" not in words)
             for folder, name, end in product([file.parent, *folders], names, _MODULE_FILES):
                 if (path := Path(folder, name[:200] + end)) not in sources and path.is_file():
                     sources[path] = path.read_bytes()
@@ -64,7 +64,9 @@ def _add_to_path(folders: list[str]) -> None:
     plugin_folders.update(folder for folder in folders if folder not in usual)
     sys.path[:] = dict.fromkeys([*usual, *folders, *earlier])
     importlib.invalidate_caches()
-    found = (PathFinder.find_spec(name, earlier) for name in list(sys.modules) if "." not in name)
+    others = [folder for folder in earlier if folder not in folders]
+    taken = [name for name in list(sys.modules) if "." not in name and name != "lidbench"]
+    found = (PathFinder.find_spec(n, folders) and PathFinder.find_spec(n, others) for n in taken)
     _unload({Path(spec.origin) for spec in found if spec and spec.origin})
 
 
