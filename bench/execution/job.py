@@ -43,7 +43,7 @@ def run_cells(
             runner.prepare(data_of, pin)
         # Cells that ask for one system take turns, so that it is fitted once.
         groups, turns = defaultdict(list), Counter[str]()
-        for cell in (cell for cell in cells if cell in alive(data_of)):
+        for cell in (cell for cell in cells if cell in data_of and not cell.error):
             turns[cell.key] += 1
             groups[turns[cell.key], runner.group_of(cell)].append(cell)
         for group in groups.values():

@@ -158,7 +158,7 @@ class Cell:
             if self.run_dir:
                 self.remove_checkpoints()  # left by a kill just after the result was written
         for run in self._own_runs():
-            amend(Path(run["run_dir"]), self.description)
+            amend(run, self.description)
 
     def record(self, state: str) -> None:
         run = folder.name if (folder := self.run_dir) else None

@@ -1,7 +1,6 @@
 """Writing a run folder. Every kind of system gets its record here."""
 
 import platform
-from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
@@ -16,13 +15,12 @@ import yaml
 from ... import __version__
 from ..._utils.files import atomic
 from ...leaderboard.record import layout, storage
-from ...leaderboard.record.schema import FORMAT, Cost, Result
+from ...leaderboard.record.schema import FORMAT, PHASES, Cost, Result
 from ...tasks.metrics import compute_metrics
 from ..config.keys import KEYS
 from ..config.schema import Role
 
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "soundfile", "soxr", "av")
-_PHASES = ("extraction_seconds", "training_seconds", "scoring_seconds")
 
 
 def write_result(
@@ -66,8 +64,8 @@ def _without(config: Mapping[str, Any], role: Role) -> dict[str, Any]:
 
 
 def _cost(parts: Mapping[str, float]) -> Cost:
-    cost = {name: Counter(parts)[name] for name in (*_PHASES, "upstream_audio_seconds")}
-    cost = {"seconds": sum(cost[name] for name in _PHASES), **cost}
+    cost = {name: parts.get(name, 0) for name in (*PHASES, "upstream_audio_seconds")}
+    cost = {"seconds": sum(cost[name] for name in PHASES), **cost}
     return msgspec.convert({name: round(value, 3) for name, value in cost.items()}, Cost)
 
 

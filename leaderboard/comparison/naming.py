@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..record.schema import Result
+from ..record.schema import Result, flat_config
 from .paths import file_name
-from .rows import flat_config, grouped, setting_text, upstream_name
+from .rows import grouped, setting_text, upstream_name
 from .runs import Run
 
 _FOLLOWS = {

@@ -85,15 +85,6 @@ def dev_loss(runs: list[Run]) -> float:
     return fmean(run.result.get("training", {}).get("dev_loss", math.inf) for run in runs)
 
 
-def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested groups as the dotted keys of the command line."""
-    flat = {}
-    for key, value in config.items():
-        nested = isinstance(value, dict)
-        flat |= flat_config(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
-    return flat
-
-
 def setting_text(value: Any) -> str:
     """A value as it is typed after `key=`."""
     if isinstance(value, list):
@@ -120,7 +111,7 @@ def task_variant(result: Result) -> list[str]:
     return [*([str(mono)] if mono else []), *(["modified recipe"] if departs else [])]
 
 
-def system_key(result: Result) -> str:
+def method_key(result: Result) -> str:
     """What a run is, apart from its corpus, its seed and all that dev chooses."""
     system, augmentation = result["system"], result["data"].get("augmentation")
     return digest([settings_key(system), system["fingerprint"], augmentation, _front_end(result)])
@@ -179,7 +170,7 @@ def _variants(
 
 def _identity(run: Run) -> str:
     fitted_on = benchmark_key(run.result), training_data_key(run.result["data"])
-    return digest([fitted_on, bool(run.members), sorted(map(system_key, run.systems))])
+    return digest([fitted_on, bool(run.members), sorted(map(method_key, run.systems))])
 
 
 def _choice(run: Run) -> str:

@@ -4,7 +4,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ..._utils.files import digest
-from .identity import system_key, training_data_key
+from .identity import fusion_key, system_key, training_data_key
+from .schema import flat_config
 
 _NO_SETTINGS = {"upstream", "members", "seed", "candidates", "skip_bad_audio", "attribute"}
 _NO_SETTINGS |= {"data", "speech", "test_sets", "out", "cache", "feed", "device", "devices"}
@@ -45,7 +46,7 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     if kind != "trained":
         del training["history"], training["best_epoch"]
     if kind == "fused":
-        system["key"] = digest([member["id"] for member in old["fusion"]["members"]])
+        system["key"] = fusion_key(old["fusion"]["members"])
         training = {key: training[key] for key in ("dev_loss", "trained_parameters")}
         upstream = {key: upstream[key] for key in _FUSED_UPSTREAM}
     result |= {"system": system, "training": training, "upstream": upstream}
@@ -53,10 +54,7 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(old: dict[str, Any], kind: str) -> dict[str, Any]:
-    config, upstream = {}, old["upstream"]
-    for key, value in old["config"].items():
-        is_group = isinstance(value, dict)
-        config |= {f"{key}.{k}": v for k, v in value.items()} if is_group else {key: value}
+    config, upstream = flat_config(old["config"]), old["upstream"]
     has_transform = config.get("pca") or config.get("units")
     takes_last = (kind == "fitted" or has_transform) and upstream["states"] > 1
     neutral = _NEUTRAL | {"layers": "last" if takes_last else "weighted"}

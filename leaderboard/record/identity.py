@@ -1,7 +1,7 @@
 """When two runs hold the same system: it is known by what was fitted, and on what."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ def system_key(system: Mapping[str, Any], seed: Any, upstream: str | None, fitte
     """`system` holds the `SystemFacts` that come from the config; `upstream` is a fingerprint."""
     chosen, code = system["chosen_on_dev"], system["fingerprint"]
     return digest([settings_key(system), chosen, code, seed, upstream, fitted_on])
+
+
+def fusion_key(members: Iterable[Mapping[str, Any]]) -> str:
+    """A fusion is known by the ids of its members."""
+    return digest([member["id"] for member in members])
 
 
 def settings_key(system: Mapping[str, Any]) -> str:

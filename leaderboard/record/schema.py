@@ -140,9 +140,12 @@ class FusionFacts(TypedDict):
     """The factor by which a dev of heard voices would have raised a calibration's confidence."""
 
 
+PHASES = ("extraction_seconds", "training_seconds", "scoring_seconds")
+
+
 class Cost(TypedDict):
     seconds: float
-    """The three below together: what this run takes on its own with an empty cache."""
+    """The `PHASES` together: what this run takes on its own with an empty cache."""
     extraction_seconds: float
     """What its stored features cost to compute, even if an earlier run paid for them."""
     training_seconds: float
@@ -194,3 +197,12 @@ class Attribution(TypedDict):
     """The accuracy lost when the state is removed."""
     probes: list[float]
     """The accuracy of a linear probe on the state alone."""
+
+
+def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested groups as the dotted keys of the command line."""
+    flat = {}
+    for key, value in config.items():
+        nested = isinstance(value, dict)
+        flat |= flat_config(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat

@@ -98,19 +98,21 @@ def damaged(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} is damaged ({fault}). Delete the run's folder and repeat the run.")
 
 
-def amend(run_dir: Path, sections: Mapping[str, Mapping[str, Any]]) -> None:
+def amend(result: Mapping[str, Any], sections: Mapping[str, Mapping[str, Any]]) -> None:
     """Change how a finished run is described, such as its licence, without touching its files."""
-    result, amendments = dict[str, Any](read_result(run_dir)), _read_amendments(run_dir)
     changes = [
         (section, field, value)
         for section, fields in sections.items()
         for field, value in fields.items()
         if section in result and (result[section].get(field) or None) != (value or None)
     ]
+    if not changes:
+        return
+    run_dir = Path(result["run_dir"])
+    amendments = _read_amendments(run_dir)
     for section, field, value in changes:
         amendments.setdefault(section, {})[field] = value
-    if changes:
-        write_json(run_dir / AMENDMENTS_FILE, amendments)
+    write_json(run_dir / AMENDMENTS_FILE, amendments)
 
 
 def _read_amendments(run_dir: Path) -> dict[str, dict[str, Any]]:

@@ -14,9 +14,9 @@ from markupsafe import Markup
 from ...tasks.metrics.statistics import wilson
 from ..comparison.board import Entry, slug
 from ..comparison.paths import key_and_value
-from ..comparison.rows import Row, flat_config, setting_text
+from ..comparison.rows import Row, setting_text
 from ..record import storage
-from ..record.schema import Result
+from ..record.schema import Result, flat_config
 from ..record.summary import Slice, Summary
 
 _MATRIX_LANGUAGES = 24

@@ -8,7 +8,6 @@ import polars as pl
 from scipy.special import log_softmax
 
 from lidbench._utils.files import digest, write_json
-from lidbench.leaderboard.comparison.rows import flat_config
 from lidbench.leaderboard.record import identity, layout, schema, storage
 from lidbench.tasks.metrics import compute_metrics
 
@@ -100,7 +99,7 @@ def make_run(
 def system_for(config):
     settings = {
         key: PurePosixPath(value).name if str(value).startswith("/") else value
-        for key, value in flat_config(config).items()
+        for key, value in schema.flat_config(config).items()
         if key not in _NO_SETTINGS and value not in (None, "weighted", "frozen", "none")
     }
     chosen = {

@@ -9,6 +9,7 @@ from ...._utils.files import digest
 from ...._utils.locks import waiting_lock
 from ...._utils.progress import say
 from ....leaderboard.comparison.board import slug
+from ....leaderboard.record.identity import fusion_key
 from ....leaderboard.record.layout import RESULT_FILE
 from ....leaderboard.record.schema import Result
 from ....leaderboard.record.storage import read_result
@@ -72,7 +73,7 @@ def _write(system: Fusion, members: list[Member], folder: Path, names: dict[str,
         "task": base["task"],
         "system": {
             "kind": system.kind,
-            "key": digest([result["id"] for result in results]),
+            "key": fusion_key(results),
             "settings": {"task": task},
             "chosen_on_dev": {},
             "fingerprint": None,

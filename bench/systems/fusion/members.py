@@ -12,7 +12,7 @@ import xxhash
 from .... import UserError
 from ...._utils.files import digest
 from ...._utils.progress import say
-from ....leaderboard.comparison.rows import choice_key, system_key
+from ....leaderboard.comparison.rows import choice_key, method_key, upstream_name
 from ....leaderboard.record import layout, storage
 from ....leaderboard.record.schema import Result, SplitFacts, UpstreamFacts
 from ....tasks.metrics.scores import PAIRED_BY, Scores
@@ -41,8 +41,8 @@ class Member:
 
 
 def upstream_of(result: Result) -> UpstreamFacts:
-    """A system without an upstream goes by its head's name."""
-    name = result["system"]["settings"].get("head", "")
+    """A system without an upstream gets one that has only a name."""
+    name = upstream_name(result)
     return result.get("upstream") or UpstreamFacts(
         name=name, fingerprint=name, licence=None, pretrained_on=[], parameters=0, precision="fp32"
     )
@@ -78,7 +78,7 @@ def read_members(folders: Sequence[Path]) -> list[Member]:
 def _order(member: Member) -> tuple:
     result = member.result
     seed = str(result["config"].get("seed"))
-    system = upstream_of(result)["name"], system_key(result), choice_key(result)
+    system = upstream_name(result), method_key(result), choice_key(result)
     return *system, len(seed), seed, member.fingerprint
 
 

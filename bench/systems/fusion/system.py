@@ -13,8 +13,9 @@ from .... import UserError
 from ...._utils.files import digest
 from ...._utils.progress import say
 from ....leaderboard.comparison.naming import fusion_name
+from ....leaderboard.comparison.rows import upstream_name
 from ....leaderboard.record import layout, storage
-from ....leaderboard.record.schema import FusionFacts, Result, UpstreamFacts
+from ....leaderboard.record.schema import PHASES, FusionFacts, Result, UpstreamFacts
 from ....tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
 from ....tasks.protocol.task_data import TaskData
 from ...config.settings import Settings
@@ -31,13 +32,12 @@ class Fusion(System):
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._members, self._results = members, [member.result for member in members]
-        self.name = str(fusion_name([upstream_of(result)["name"] for result in self._results]))
+        self.name = str(fusion_name([upstream_name(result) for result in self._results]))
         # Manifests of the same clips may differ in naming speakers; the most telling is kept.
         self.base = max(members, key=lambda m: m.dev_facts["speakers_seen_in_train"])
         self.data = TaskData.without_clips(self._data_facts(), None)
         # A fusion is worth nothing without its members, so their cost is its own.
-        phases = ("extraction_seconds", "training_seconds", "scoring_seconds")
-        totals = {phase: sum(result["cost"][phase] for result in self._results) for phase in phases}
+        totals = {phase: sum(result["cost"][phase] for result in self._results) for phase in PHASES}
         self.cost = defaultdict(float, totals)
 
     def _data_facts(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Fusion(System):
         members = zip(self._results, weights, self._fitted.relevances, strict=True)
         self._facts: FusionFacts = {
             "members": [
-                {"id": r["id"], "upstream": upstream_of(r)["name"], "weight": w, "relevance": n}
+                {"id": r["id"], "upstream": upstream_name(r), "weight": w, "relevance": n}
                 for r, w, n in members
             ],
             "offsets": dict(zip(languages, offsets, strict=True)),
