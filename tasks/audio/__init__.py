@@ -11,7 +11,9 @@ import xxhash
 
 from ..limits import MAX_FILE_HOURS
 from .containers import TRUNCATED, container_fault
-from .decoders import AudioError, as_audio_error, missing_or_empty, open_audio
+from .decoders import AudioError, as_audio_error, open_audio
+from .paths import file_of, missing_or_empty
+from .paths import with_channel as with_channel
 
 SAMPLE_RATE = 16_000
 SUFFIXES = frozenset(
@@ -56,6 +58,12 @@ def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None)
         raise AudioError(str(path), f"it ends before {end_sample / SAMPLE_RATE:.2f} s")
     # Container timestamps are rounded, so a span at the very end can come a few samples short.
     return np.pad(wave, (0, num_missing)) if num_missing > 0 else wave[: end_sample - start_sample]
+
+
+def num_channels(path: str) -> int:
+    """How many channels the file's header states."""
+    with open_audio(file_of(path)) as decoder:
+        return decoder.num_channels
 
 
 def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:

@@ -1,7 +1,6 @@
 """libsndfile and FFmpeg behind one interface: mono blocks at the file's own rate."""
 
 import functools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import soundfile
 
 from ... import UserError
 from .containers import MIN_PLACEHOLDER_BYTES, bytes_after_mp3, is_mp3
+from .paths import missing_or_empty
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -35,17 +35,11 @@ class AudioError(UserError):
         return f"{self.path}: {self.fault}. Replace the file or leave it out."
 
 
-def missing_or_empty(path: str) -> str | None:
-    """The fault of a file that is missing or empty; None for any other."""
-    if not os.path.isfile(path):  # noqa: PTH113 - pathlib raises on a name that is too long
-        return "there is no such file"
-    return None if os.path.getsize(path) else "it is empty"  # noqa: PTH202
-
-
 class _Sndfile:
     def __init__(self, file: soundfile.SoundFile) -> None:
         self._file = file
         self.rate: int = file.samplerate
+        self.num_channels: int = file.channels
         self.lossless = file.subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
         self.header_seconds = file.frames / self.rate if file.frames < _UNKNOWN_FRAMES else 0.0
 
@@ -90,6 +84,7 @@ class _FFmpeg:
         # One for each layout, since a broadcast may switch between mono and stereo.
         self._to_float = defaultdict(functools.partial(av.AudioResampler, format="fltp"))
         self.rate: int = self._stream.rate
+        self.num_channels: int = self._stream.channels
         # A raw stream's length is only FFmpeg's guess, and a video's may not be its sound's.
         is_raw = self._container.format.name in ("aac", "mp3", "amr")
         has_duration = not is_raw and len(self._container.streams) == 1

@@ -12,7 +12,8 @@ from ..._utils.threads import map_ahead, num_cores
 from .. import audio
 from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
-from .decoders import AudioError, missing_or_empty
+from .decoders import AudioError
+from .paths import missing_or_empty
 
 AUDIO_KEY = ("content", "start_sample", "end_sample")
 """The columns that identify a stretch of audio, wherever its file lies."""

@@ -1,0 +1,30 @@
+"""A path may name one channel of its file, counted from 0: `call.wav#channel=1`."""
+
+import os
+
+_MARK = "#channel="
+_MAX_DIGITS = 9
+
+
+def with_channel(path: str, channel: int) -> str:
+    """The path of one channel of a file, in place of any that `path` names."""
+    return f"{file_of(path)}{_MARK}{channel}"
+
+
+def split_channel(path: str) -> tuple[str, int | None]:
+    file, mark, channel = path.rpartition(_MARK)
+    if mark and channel.isdecimal() and len(channel) <= _MAX_DIGITS:
+        return file, int(channel)
+    return path, None
+
+
+def file_of(path: str) -> str:
+    return split_channel(path)[0]
+
+
+def missing_or_empty(path: str) -> str | None:
+    """The fault of a file that is missing or empty; None for any other."""
+    file = file_of(path)
+    if not os.path.isfile(file):  # noqa: PTH113 - pathlib raises on a name that is too long
+        return "there is no such file"
+    return None if os.path.getsize(file) else "it is empty"  # noqa: PTH202
