@@ -7,9 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
+from ... import UserError
 from .output import Json, percent, report, table
 
 app = typer.Typer(help="Prepare, fetch and check corpora.")
+Columns = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[columns.ROLE=HEADING]...", help="As in a run, such as columns.speaker=TalkerId."
+    ),
+]
 
 
 @app.command()
@@ -17,6 +24,7 @@ def prepare(
     corpus: Annotated[str, typer.Argument(help="The layout, such as slingua, kaldi or fleurs.")],
     source: Annotated[str, typer.Argument(help="The corpus's folder, or hf:org/name.")],
     out: Annotated[Path, typer.Option(help="The folder for the manifest.")],
+    columns: Columns = None,
     download: Annotated[
         bool, typer.Option("--download", help="Slingua: fetch missing videos with yt-dlp.")
     ] = False,
@@ -29,7 +37,8 @@ def prepare(
     from ...tasks import corpora
 
     threshold = corpora.VOCAL_THRESHOLD if vocal_threshold is None else vocal_threshold
-    _report_manifest(lambda: corpora.prepare(corpus, source, out, download, threshold), as_json)
+    options = download, threshold, _choices(columns)
+    _report_manifest(lambda: corpora.prepare(corpus, source, out, *options), as_json)
 
 
 @app.command()
@@ -48,16 +57,17 @@ def fetch(
 
 def _report_manifest(write: Callable[[], Path], as_json: bool) -> None:
     from ...tasks.manifest.reader import read_manifest
+    from ...tasks.protocol.facts import account_of
 
     def work() -> dict[str, Any]:
         path = write()
         corpus = read_manifest(path)
         counts = {"clips": len(corpus.clips), "languages": corpus.clips["language"].n_unique()}
-        return {"manifest": str(path), **counts, "excluded": corpus.excluded}
+        return {"manifest": str(path), **counts, "excluded": corpus.excluded, "notes": corpus.notes}
 
     def show(found: dict[str, Any]) -> None:
-        print(f"{found['clips']:,} clips in {found['languages']} languages.")
-        _show_excluded(found["excluded"])
+        size = f"{found['clips']:,} clips in {found['languages']} languages."
+        print(size, *account_of(found), sep="\n")
         print(f"Use it with: data={shlex.quote(found['manifest'])}")
 
     report(work, as_json, show)
@@ -66,19 +76,35 @@ def _report_manifest(write: Callable[[], Path], as_json: bool) -> None:
 @app.command()
 def check(
     manifest: Annotated[str, typer.Argument(help="Anything that data= takes.")],
+    columns: Columns = None,
     skip_bad_audio: Annotated[
         bool, typer.Option("--skip-bad-audio", help="Check the rest, as skip_bad_audio=true would.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Decode all audio, then show sizes, shared speakers, source bias and leaks."""
+    """Say how a corpus is read, and show its sizes, shared speakers, source bias and leaks."""
     from ..._utils.files import home
     from ...tasks.protocol.checking import check_corpus
 
-    report(lambda: check_corpus(manifest, home(), skip_bad_audio), as_json, _show_audit)
+    choices = _choices(columns)
+    report(lambda: check_corpus(manifest, home(), skip_bad_audio, choices), as_json, _show_audit)
+
+
+def _choices(arguments: list[str] | None) -> dict[str, str]:
+    choices = {}
+    for argument in arguments or []:
+        key, _, heading = argument.partition("=")
+        if not (key.lower().startswith("columns.") and heading):
+            raise UserError(
+                f"'{argument}' is not columns.ROLE=HEADING. Name one corpus, and those."
+            )
+        choices[key.lower().removeprefix("columns.")] = heading
+    return choices
 
 
 def _show_audit(facts: dict[str, Any]) -> None:
+    from ...tasks.protocol.facts import account_of
+
     audit, splits = facts["audit"], list(facts["splits"])
     cells = {
         (size["language"], size["split"]): f"{size['minutes']:,.1f} / {size['speakers'] or '-'}"
@@ -87,8 +113,7 @@ def _show_audit(facts: dict[str, Any]) -> None:
     languages = sorted({language for language, _ in cells})
     rows = ([name, *(cells.get((name, split)) for split in splits)] for name in languages)
     table(["language", *(f">{split}" for split in splits)], rows, "Minutes / speakers")
-    print("", *facts["notes"], *facts["bad_audio"], sep="\n")
-    _show_excluded(facts["excluded"])
+    print("", *account_of(facts), *facts["bad_audio"], sep="\n")
     untrained = sorted(set(languages) - set(facts["languages"]))
     if untrained and "train" in splits:
         print(f"Not in train, so scored as out-of-set: {', '.join(untrained)}.")
@@ -103,8 +128,3 @@ def _show_audit(facts: dict[str, Any]) -> None:
         )
     for split, count in audit["overlapping_train"].items():
         print(f"{count:,} clip(s) of {split} repeat audio that training has seen.")
-
-
-def _show_excluded(excluded: dict[str, int]) -> None:
-    for reason, count in excluded.items():
-        print(f"Left out, {reason}: {count:,}.")

@@ -136,10 +136,11 @@ class Benchmark:
     @property
     def notes(self) -> list[str]:
         """Those that hold for every row, unlike one on a row's augmentation."""
-        own = [row.result["data"]["notes"] for row in self.rows]
-        return [
-            note for note in self.result["data"]["notes"] if all(note in notes for notes in own)
-        ]
+        first, *others = (
+            [*result["data"].get("account", ()), *result["data"]["notes"]]
+            for result in (self.result, *(row.result for row in self.rows))
+        )
+        return [note for note in first if all(note in notes for notes in others)]
 
     @cached_property
     def common(self) -> list[Ranking]:

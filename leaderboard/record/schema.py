@@ -83,6 +83,8 @@ class DataFacts(TypedDict):
     """The trained languages, in the order of the head's outputs."""
     splits: dict[SplitName, SplitFacts]
     """Including `train` and `dev`."""
+    account: NotRequired[list[str]]
+    """How each corpus was read: its layout, the columns' roles and the labels that were joined."""
     excluded: dict[str, int]
     notes: list[str]
     audit: dict[str, Any]

@@ -11,8 +11,9 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import atomic, read_text, write_json
+from ...tasks.metrics.error_rates import CER
 from ...tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
-from . import format1
+from . import format1, joint_cer
 from .layout import AMENDMENTS_FILE, RESULT_FILE, scores_path, summary_paths
 from .schema import FORMAT, Result
 from .summary import Summary, summarise_split
@@ -87,6 +88,13 @@ def read_result(run_dir: Path) -> Result:
         msgspec.convert(result, Result)
         if missing := {"train", *result["metrics"]} - result["data"]["splits"].keys():
             raise ValueError(f"data.splits lacks {min(missing)}")
+        for split, metrics in result["metrics"].items():
+            if joint_cer.is_outdated(metrics):
+                scores = Scores(read_scores(run_dir, split), result["data"]["languages"])
+                metrics["cer"], result["task"]["is_recounted"] = (
+                    CER.compute(scores.closed_set()),
+                    True,
+                )
     except (*JSON_FAULTS, RecursionError) as error:
         raise damaged(path, error) from error
     # The folder may have been moved since it was written.
@@ -123,7 +131,7 @@ def _read_amendments(run_dir: Path) -> dict[str, dict[str, Any]]:
 def read_scores(run_dir: Path, split: str) -> pl.DataFrame:
     path = scores_path(run_dir, split)
     try:
-        return _read_table(path)
+        return joint_cer.recounted(_read_table(path))
     except _READ_FAULTS as error:
         raise UserError(
             f"Cannot read {path} ({error}). Delete the run's folder and repeat the run."
@@ -139,7 +147,8 @@ def read_summary(run_dir: Path, result: Result, split: str) -> tuple[Summary, pl
     summary_path, groups_path = summary_paths(run_dir, split)
     with suppress(*JSON_FAULTS, *_READ_FAULTS):
         summary = msgspec.json.decode(_plain(summary_path).read_bytes())
-        if summary["scores_bytes"] == scores_path(run_dir, split).stat().st_size:
+        is_current = summary["scores_bytes"] == scores_path(run_dir, split).stat().st_size
+        if is_current and "is_recounted" not in result["task"]:
             return msgspec.convert(summary, Summary), _read_table(groups_path)
     return _summarise_split(read_scores(run_dir, split), result)
 

@@ -22,7 +22,7 @@ from ..record.summary import Slice, Summary
 _MATRIX_LANGUAGES = 24
 _WEAK_BY = 0.1
 _MAX_WEAK_SPOTS = 5
-_INPUT_KEYS = {"data", "speech", "test_sets", "skip_bad_audio", "upstream", "seed"}
+_INPUT_KEYS = {"data", "speech", "test_sets", "columns", "skip_bad_audio", "upstream", "seed"}
 
 
 class LanguageResult(NamedTuple):

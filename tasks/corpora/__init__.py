@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Corpus, to_corpus
+from ..manifest.roles import Choices, check_choices_are_met, parse_choices
 from . import layouts, output
 from .output import default_files_folder
 
@@ -15,9 +16,22 @@ VOCAL_THRESHOLD = 0.5
 """The singing probability from which a window of Slingua's event metadata counts as vocals."""
 
 
-def open_corpus(source: str, vocal_threshold: float = VOCAL_THRESHOLD) -> Corpus:
+def open_corpus(
+    source: str, vocal_threshold: float = VOCAL_THRESHOLD, columns: Choices | None = None
+) -> Corpus:
     """Read a manifest, a folder in any supported layout, or `hf:org/name[:config,...]`."""
-    return layouts.read(layouts.recognise(source), source, default_files_folder(), vocal_threshold)
+    layout = layouts.recognise(source)
+    return layouts.read(layout, source, default_files_folder(), vocal_threshold, columns or {})
+
+
+def open_corpora(sources: Sequence[str], columns: Choices) -> dict[str, Corpus]:
+    """By source. Each of the `columns` that the user chose must be in one of them."""
+    parse_choices(columns)
+    corpora = {source: open_corpus(source, columns=columns) for source in dict.fromkeys(sources)}
+    check_choices_are_met(
+        columns, [name for corpus in corpora.values() for name in corpus.headings]
+    )
+    return corpora
 
 
 def prepare(
@@ -26,6 +40,7 @@ def prepare(
     out: Path,
     download: bool = False,
     vocal_threshold: float = VOCAL_THRESHOLD,
+    columns: Choices | None = None,
 ) -> Path:
     """Write the manifest of `source`, a corpus in one of `layouts.CORPORA`, and return it."""
     name = layouts.check_layout(corpus, source)
@@ -40,7 +55,9 @@ def prepare(
         from .slingua_download import download_missing
 
         download_missing(layouts.existing_path(source), files)
-    return output.write_corpus(layouts.read(name, source, files, vocal_threshold), out)
+    read = layouts.read(name, source, files, vocal_threshold, parse_choices(columns or {}))
+    check_choices_are_met(columns or {}, read.headings)
+    return output.write_corpus(read, out)
 
 
 def fetch(name: str, languages: Sequence[str] = (), out: Path | None = None) -> Path:
@@ -53,4 +70,5 @@ def fetch(name: str, languages: Sequence[str] = (), out: Path | None = None) -> 
     default_folder = default_files_folder().parent / fleurs_fetch.folder_name(name, configs)
     folder = output.make_folder(out or default_folder)
     files = folder / output.FILES_FOLDER if out else default_files_folder()
-    return output.write_corpus(fleurs_fetch.fetch(configs, FETCHABLE[name], files), folder)
+    listing = fleurs_fetch.fetch(configs, FETCHABLE[name], files)
+    return output.write_corpus(to_corpus(listing, "fleurs", {}), folder)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,12 @@ import soundfile
 from ... import UserError
 from ..._utils.files import read_text, stamp
 from .. import audio
-from ..manifest.reader import Corpus, to_clips
+from ..manifest.corpus import Listing
+from ..manifest.spelling import SPLIT_OF_WORD, split_in_name
 
 Row = dict[str, Any]
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
 
 
 def make_corpus(
@@ -31,15 +27,16 @@ def make_corpus(
     source: Path | str,
     official: bool = False,
     excluded: Mapping[str, int] | None = None,
-) -> Corpus:
-    """Build a corpus from a reader's rows, which have absolute paths, checked as a manifest is."""
+    notes: Sequence[str] = (),
+) -> Listing:
+    """A reader's rows, which have absolute paths. They will be checked as a manifest's are."""
     excluded = {reason: count for reason, count in (excluded or {}).items() if count}
     if not len(rows):
         counts = "".join(f"; {reason}: {count:,}" for reason, count in excluded.items())
         raise UserError(f"{source} has no usable clips{counts}. Check that it is complete.")
     table = pl.DataFrame(rows, infer_schema_length=None) if isinstance(rows, list) else rows
     table = table.with_columns(pl.col(pl.Null).cast(pl.String))
-    return Corpus(name.lower(), to_clips(table, Path(), str(source)), official, excluded)
+    return Listing(name.lower(), table, str(source), official, excluded, notes)
 
 
 def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
@@ -111,12 +108,6 @@ def length_seconds(path: str) -> float:
         return audio.inspect(path).num_samples / audio.SAMPLE_RATE
 
 
-def split_in_name(name: str) -> str | None:
-    """`train`, `dev` or `test`, if a word of a file's or folder's name says so."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), None)
-
-
 def split_names(names: Iterable[str], source: Path | str) -> dict[str, str | None]:
     """The split that each part of a corpus stands for, from names such as `train_10min`.
 
@@ -129,7 +120,7 @@ def split_names(names: Iterable[str], source: Path | str) -> dict[str, str | Non
     splits: dict[str, str | None] = {name: re.sub(r"[^\w.-]+", "_", name) for name in standard}
     for wanted in ("train", "dev"):
         parts = [name for name in standard if standard[name] == wanted]
-        chosen = [name for name in parts if name.lower() in _SPLIT_OF_WORD] or parts
+        chosen = [name for name in parts if name.lower() in SPLIT_OF_WORD] or parts
         if wanted == "train":
             if len(chosen) > 1:
                 raise UserError(

@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from ..manifest.tables import read_columns, refuse
 from .common import folders_containing, make_corpus, numbered_lines
 
@@ -19,7 +19,7 @@ def fits(folder: Path) -> bool:
     return bool(_locale_folders(folder))
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     lists = {
         locale: [name for name in _SPLIT_LISTS if (locale / name).is_file()]
         for locale in _locale_folders(folder)

@@ -10,7 +10,7 @@ from typing import IO
 from ... import UserError
 from ..._utils.files import atomic, digest
 from ..._utils.progress import say
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from .common import Row, file_stamp, folders_containing, make_corpus, numbered_lines
 
 LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/"
@@ -37,7 +37,7 @@ def fits(folder: Path) -> bool:
     return bool(_config_folders(folder))
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     rows, num_without_audio = [], 0
     for config in _config_folders(folder):
         for split in SPLITS:

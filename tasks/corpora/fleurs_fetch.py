@@ -14,7 +14,7 @@ from ... import UserError
 from ..._utils.files import atomic, digest, write_json
 from ..._utils.progress import progress, say
 from ..manifest import labels
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from . import fleurs
 from .common import Row, length_seconds, make_corpus, read_state
 
@@ -46,7 +46,7 @@ def folder_name(name: str, configs: list[str]) -> str:
     return name if configs == DEFAULT_CONFIGS else f"{name}-{digest(configs)[:8]}"
 
 
-def fetch(configs: list[str], train_minutes: float, files: Path) -> Corpus:
+def fetch(configs: list[str], train_minutes: float, files: Path) -> Listing:
     minutes = {"train": train_minutes, **EVALUATION_MINUTES}
     rows, num_listed = [], 0
     with progress("Fetching FLEURS", len(configs) * sum(minutes.values())) as advance:

@@ -1,12 +1,14 @@
 """Hugging Face datasets: on the Hub, as Parquet files, or saved to disk."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
-from ... import UserError
 from ..manifest import labels
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
+from ..manifest.roles import SPAN, find_roles
+from ..manifest.spans import cuts_files
 from . import fleurs, hf_rows, ml_superb2
 from .common import make_corpus, split_names
 from .hf_rows import AUDIO, CONFIG, ORIGIN, PART
@@ -14,22 +16,19 @@ from .hf_rows import AUDIO, CONFIG, ORIGIN, PART
 LAYOUT = "Parquet files with an audio column, or what `save_to_disk` writes"
 _LANGUAGE_COLUMNS = ("language", "lang", "language_code", "locale", "language_id", "lang_id")
 _TEXT_COLUMNS = ("text", "raw_transcription", "sentence", "transcription", "transcript")
-# A dataset's audio is already cut, so its times refer to some other recording. These columns, and
-# others that would mean something else in a manifest, are kept with a trailing underscore.
-_RESERVED_COLUMNS = {"path", "origin", "lyrics", "words", "vocals", "track", "offset", "stop"} | {
-    f"{edge}{unit}" for edge in ("start", "end") for unit in ("", "_time", "_seconds")
-}
+# These would mean something else in a manifest, and are kept with a trailing underscore.
+_RESERVED_COLUMNS = {"path", "origin", "lyrics", "words", "vocals", "track"}
 
 fits = hf_rows.is_local_dataset
 
 
-def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
+def read(source: Path | str, configs: list[str], files: Path) -> Listing:
     rows = hf_rows.read_rows(source, configs, files)
     if ml_superb2.is_ml_superb2(rows):
         return ml_superb2.from_rows(rows, source)
     name = _name(source)
     rows = rows.rename({c: f"{c}_" for c in rows.columns if c.lower() in _RESERVED_COLUMNS})
-    rows = _with_ids(_with_language(rows, name, source))
+    rows, language = _with_language(_with_ids(rows), name)
     if text := _first_column(rows, _TEXT_COLUMNS):
         rows = rows.rename({text: "text"})
 
@@ -41,7 +40,7 @@ def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
     if has_splits:
         in_use = in_use.with_columns(split=pl.col(PART).replace(splits))
     with_audio = in_use.drop_nulls(AUDIO)
-    labelled = with_audio.filter(pl.col("language").str.strip_chars() != "")
+    labelled = with_audio.filter(pl.col(language or AUDIO).str.strip_chars() != "")
     excluded = {
         "rows of splits that are not used": len(rows) - len(in_use),
         "rows with no audio": len(in_use) - len(with_audio),
@@ -49,7 +48,8 @@ def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
     }
     table = labelled.rename({AUDIO: "path", ORIGIN: "origin"}).drop(CONFIG, PART)
     official = has_splits and (isinstance(source, str) or name in ("fleurs", "commonvoice"))
-    return make_corpus(name, table, source, official, excluded)
+    listing = make_corpus(name, _without_foreign_times(table), source, official, excluded)
+    return replace(listing, choices={"language": language} if language else {})
 
 
 def _name(source: Path | str) -> str:
@@ -62,22 +62,26 @@ def _first_column(rows: pl.DataFrame, names: tuple[str, ...]) -> str | None:
     return next((columns[name] for name in names if name in columns), None)
 
 
-def _with_language(rows: pl.DataFrame, name: str, source: Path | str) -> pl.DataFrame:
-    """Add `language` from a language column, else the config's name, else a `label` column."""
+def _with_language(rows: pl.DataFrame, name: str) -> tuple[pl.DataFrame, str | None]:
+    """The language is in a column of that name, else in the config's name, else in `label`."""
     configs = rows[CONFIG].unique().to_list()
     if name == "fleurs" and all(config in fleurs.CONFIGS for config in configs):
         codes = {config: fleurs.language_of(config) for config in configs}
-        return rows.with_columns(language=pl.col(CONFIG).replace(codes))
+        return rows.with_columns(language=pl.col(CONFIG).replace(codes)), "language"
     column = _first_column(rows, _LANGUAGE_COLUMNS)
     if column is None and all(config and labels.standard(config) for config in configs):
-        return rows.with_columns(language=CONFIG)
-    if column := column or _first_column(rows, ("label",)):
-        return rows.rename({column: "language"})
-    found = ", ".join(c for c in rows.columns if not c.startswith("__")) or "only audio"
-    raise UserError(
-        f"{source} has no language column (found: {found}). Add one named 'language', "
-        "or name configs that are languages: hf:org/name:de,fr."
-    )
+        return rows.with_columns(language=CONFIG), "language"
+    return rows, column or _first_column(rows, ("label",))
+
+
+def _without_foreign_times(rows: pl.DataFrame) -> pl.DataFrame:
+    """A dataset's audio is mostly cut already, and its times refer to some other recording."""
+    roles = find_roles(rows.columns, {})
+    times = {role: rows[roles[role]] for role in SPAN if role in roles}
+    if times.keys() <= {"duration"} or cuts_files(rows, times):
+        return rows
+    aside = {times[side].name: f"{times[side].name}_" for side in times.keys() - {"duration"}}
+    return _without_foreign_times(rows.rename(aside))
 
 
 def _with_ids(rows: pl.DataFrame) -> pl.DataFrame:

@@ -21,7 +21,8 @@ from ... import UserError
 from ..._utils.files import atomic, digest
 from ..._utils.progress import progress
 from .. import audio
-from .common import file_stamp, files_under, split_in_name, subfolders
+from ..manifest.spelling import split_in_name
+from .common import file_stamp, files_under, subfolders
 from .output import write_once
 
 # Columns added to the dataset's own: the audio's path, its config and split, and the row's place.

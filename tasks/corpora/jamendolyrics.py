@@ -7,7 +7,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import read_text
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from ..manifest.tables import read_columns
 from .common import files_under, make_corpus
 from .output import write_once
@@ -23,7 +23,7 @@ def fits(folder: Path) -> bool:
     return (folder / _INDEX).is_file()
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     songs = read_columns(folder / _INDEX, ("filepath", "language", "artist"), _RESTORE).to_dicts()
     paths = [
         *files_under(folder / "mp3"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from . import pipes
 from .common import Row, folders_containing, make_corpus, numbered_lines, split_names
 
@@ -24,7 +24,7 @@ def fits(folder: Path) -> bool:
     return bool(_data_folders(folder))
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     parts = _data_folders(folder)
     if len({part.parent for part in parts}) > 1:
         raise UserError.listing(

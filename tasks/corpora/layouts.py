@@ -12,7 +12,9 @@ from pathlib import Path
 from types import ModuleType
 
 from ... import UserError
-from ..manifest.reader import Corpus, read_manifest
+from ..manifest.corpus import Corpus, Listing, to_corpus
+from ..manifest.reader import list_manifest
+from ..manifest.roles import Choices
 
 CORPORA = (
     *("slingua", "voxlingua107", "ml-superb", "ml-superb2", "fleurs", "commonvoice"),
@@ -78,15 +80,19 @@ def check_layout(corpus: str, source: str) -> str:
 
 
 @_permission_errors()
-def read(name: str, source: str, files: Path, vocal_threshold: float) -> Corpus:
+def read(name: str, source: str, files: Path, vocal_threshold: float, choices: Choices) -> Corpus:
+    return to_corpus(_list(name, source, files, vocal_threshold, choices), name, choices)
+
+
+def _list(name: str, source: str, files: Path, vocal_threshold: float, choices: Choices) -> Listing:
     if name in ("hf", "ml-superb2"):
         location, configs = _location(source)
         return _reader(name).read(local_path(source) or location, configs, files)
     path = existing_path(source)
     if name == "manifest":
-        return read_manifest(path if path.is_file() else _only_manifest(path))
-    options = {"vocal_threshold": vocal_threshold} if name == "slingua" else {}
-    return _reader(name).read(path, files, **options)
+        return list_manifest(path if path.is_file() else _only_manifest(path), choices)
+    options = {"slingua": [vocal_threshold], "folders": [choices]}.get(name, [])
+    return _reader(name).read(path, files, *options)
 
 
 def local_path(source: str) -> Path | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from . import pipes
 from .common import Row, make_corpus, split_names
 
@@ -27,7 +27,7 @@ def fits(path: Path) -> bool:
     return re.search(rb'"type":\s*"\w*Cut"', first_line) is not None
 
 
-def read(path: Path, files: Path) -> Corpus:
+def read(path: Path, files: Path) -> Listing:
     parts = {file: _part_name(file) for file in (_cut_files(path) if path.is_dir() else [path])}
     splits = split_names(set(parts.values()), path)
     rows: list[Row] = []

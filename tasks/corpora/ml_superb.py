@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ... import UserError
 from ..._utils.progress import progress
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from .common import Row, folders_containing, length_seconds, make_corpus, numbered_lines
 
 LAYOUT = "<source>/<language>/transcript_10min_train.txt, three more such lists, and wav/"
@@ -50,7 +50,7 @@ def fits(folder: Path) -> bool:
     return bool(_language_folders(folder))
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     languages = _language_folders(folder)
     releases = sorted({language.parents[1].name for language in languages})
     if len(releases) > 1:

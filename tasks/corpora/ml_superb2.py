@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from . import hf_rows
 from .common import make_corpus
 
@@ -19,7 +19,7 @@ _COLUMNS = ("id", "language", "text")
 fits = hf_rows.is_local_dataset
 
 
-def read(source: Path | str, configs: list[str], files: Path) -> Corpus:
+def read(source: Path | str, configs: list[str], files: Path) -> Listing:
     return from_rows(hf_rows.read_rows(source, configs, files), source)
 
 
@@ -27,7 +27,7 @@ def is_ml_superb2(rows: pl.DataFrame) -> bool:
     return set(_COLUMNS) <= set(rows.columns) and "dev_dialect" in rows[hf_rows.PART]
 
 
-def from_rows(rows: pl.DataFrame, source: Path | str) -> Corpus:
+def from_rows(rows: pl.DataFrame, source: Path | str) -> Listing:
     if missing := [name for name in _COLUMNS if name not in rows.columns]:
         raise UserError(
             f"{source} has no '{missing[0]}' column, so it is not ML-SUPERB 2. "

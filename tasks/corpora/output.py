@@ -6,7 +6,8 @@ import xxhash
 
 from ... import UserError
 from ..._utils.files import atomic, home, write_json
-from ..manifest.reader import Corpus, write_manifest
+from ..manifest.corpus import Corpus
+from ..manifest.reader import write_manifest
 from .common import read_state
 from .layouts import MANIFEST_NAMES
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from .common import Row, files_under, length_seconds, make_corpus, numbered_lines
 from .slingua_vocals import vocal_spans
 
@@ -44,7 +44,7 @@ def fits(folder: Path) -> bool:
     return (folder / "train_videoid.txt").is_file()
 
 
-def read(folder: Path, files: Path, vocal_threshold: float) -> Corpus:
+def read(folder: Path, files: Path, vocal_threshold: float) -> Listing:
     lists, on_disk = read_lists(folder), audio_on_disk(folder, files)
     if not on_disk:
         raise UserError(
@@ -62,11 +62,10 @@ def read(folder: Path, files: Path, vocal_threshold: float) -> Corpus:
         {video.name for video in lists.evaluation} - labelled
     )
     rows += _segment_rows(lists.segments, on_disk, excluded)
-    corpus = make_corpus("slingua", rows, folder, official=True, excluded=excluded)
+    listing = make_corpus("slingua", rows, folder, official=True, excluded=excluded)
 
     vocals = vocal_spans(folder, {song.name for song in lists.train}, vocal_threshold)
-    clips = corpus.clips.join(vocals, on="id", how="left", maintain_order="left")
-    return replace(corpus, clips=clips)
+    return replace(listing, rows=listing.rows.join(vocals, "id", "left", maintain_order="left"))
 
 
 def read_lists(folder: Path) -> Lists:

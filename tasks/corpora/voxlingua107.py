@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Listing
 from .common import files_under, make_corpus, subfolders
 
 LAYOUT = "<language>/<video id>__U__S0---<start>-<end>.wav, and the same under dev/"
@@ -17,7 +17,7 @@ def fits(folder: Path) -> bool:
     return any(re.match(_CLIP_NAME, Path(clip).name) for clip in first_clips)
 
 
-def read(folder: Path, files: Path) -> Corpus:
+def read(folder: Path, files: Path) -> Listing:
     clips = pl.concat(
         pl.DataFrame({"path": sorted(files_under(language))}, {"path": pl.String}).with_columns(
             language=pl.lit(language.name), split=pl.lit(split)

@@ -1,32 +1,90 @@
-"""Standardises language labels. Varieties and macrolanguages are never merged."""
+"""Standardises language labels. Two that differ are joined only if they surely mean the same."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import langcodes
 
+from .spelling import most_frequent_spellings
+
 # Withdrawn two-letter codes that corpora such as VoxLingua107 still use.
 _WITHDRAWN_CODES = {"iw": "he", "jw": "jv", "in": "id", "ji": "yi"}
+# ISO gives these as names of a language, but beside its code they mean a variety or an accent.
+_VARIETIES = ("alemannic", "alsatian", "castilian", "scottish", "valencian")
 _TAG = re.compile(r"([a-z]{2,3})(?:-([a-z]{4}))?(?:-([a-z]{2}|\d{3}))?")
 
 
 def unify(labels: Iterable[str]) -> dict[str, str]:
-    """Map each label to its standard spelling; an unknown one, to its most frequent casing."""
+    """Map each label to its standard spelling; an unknown or doubtful one stays as typed."""
     counts = Counter(labels)
-    most_frequent: dict[str, str] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        most_frequent.setdefault(label.casefold(), label)
-    found = {label: standard(label) for label in most_frequent.values()}
-    names = {label: _code_of_name(label, alternatives=True) for label in found}
-    # Bengali joins `bn`. But Castilian beside Spanish, or the accent Scottish, is its own class.
+    typed = most_frequent_spellings(counts, lambda label: " ".join(label.casefold().split()))
+    # `EN` is as sure as the `en` beside it.
+    lowered = {
+        usual: usual.lower() for usual in filter(_is_short, counts) if usual.lower() in counts
+    }
+    typed = {label: lowered.get(usual, usual) for label, usual in typed.items()}
+    codes = _codes(list(dict.fromkeys(typed.values())))
+    named = defaultdict(list)
+    for label, code in codes.items():
+        named[code].append(label)
+    doubtful = _doubtful(codes, named)
+    spelled = {label: label for label in typed.values()}
+    for code, group in named.items():
+        sure = [label for label in group if code and label not in doubtful]
+        spelled |= dict.fromkeys(sure, code if sure == group else min(sure, default=""))
+    return {label: spelled[typed[label]] for label in counts}
+
+
+def _codes(labels: list[str]) -> dict[str, str | None]:
+    """Each label's code. `Bengali`, which is not the usual name, has one only beside `bn`."""
+    found = {label: standard(label) for label in labels}
+    names = {label: _code_of_name(label, alternatives=True) for label in labels}
     joinable = {code for label, code in found.items() if not names[label]} - {None}
     claims = Counter(code for code in names.values() if code in joinable)
-    spelled = {
-        label: code or (claims[names[label]] == 1 and names[label]) or label
+    return {
+        label: code or (names[label] if claims[names[label]] == 1 else None)
         for label, code in found.items()
     }
-    return {label: spelled[most_frequent[label.casefold()]] for label in counts}
+
+
+def _doubtful(codes: dict[str, str | None], named: dict[str | None, list[str]]) -> set[str]:
+    """The labels that have the form of a code, but may stand for a country, accent or name."""
+    short = list(filter(_is_short, codes))
+    has_other_codes = any(codes[label] is None for label in short)
+    doubtful = {
+        label
+        for label in short
+        if (code := codes[label]) and len(named[code]) > 1
+        if has_other_codes or not label.islower() or label == "in"
+        if _has_another_meaning(label, code)
+    }
+    if len(short) < len(codes):  # among names, `Ga` is one too
+        doubtful |= {label for label in short if _is_another_name(label, codes[label])}
+    capitals = {label for label in short if label.isupper()}
+    # Beside `US`, `RU` is a country too.
+    are_codes = all(codes[label] and label not in doubtful for label in capitals)
+    return doubtful if are_codes else doubtful | capitals
+
+
+def _is_short(label: str) -> bool:
+    return len(label) in (2, 3) and label.isascii() and label.isalpha()
+
+
+def _has_another_meaning(label: str, code: str) -> bool:
+    """`IN` is a country with another language, `Mon` a name, and `MSA` not short for Malay."""
+    if len(label) == 2:
+        country = langcodes.Language.get(f"und-{label}")
+        return country.is_valid() and standard(country.maximize().language or "") != code
+    language = langcodes.Language.get(code)
+    names = f"{language.display_name()}\n{language.autonym()}"
+    is_abbreviation = re.search("(?im)^" + ".*".join(label), names)
+    return not is_abbreviation or _is_another_name(label, code)
+
+
+def _is_another_name(label: str, code: str | None) -> bool:
+    language = _find(label, "en") if label.istitle() else None
+    return language is not None and standard(str(language)) != code
 
 
 def standard(label: str) -> str | None:
@@ -61,8 +119,8 @@ def _shortest_code(code: str) -> str:
 
 def _code_of_name(name: str, alternatives: bool = False) -> str | None:
     """From a language's usual English or own name; with `alternatives`, from any English one."""
-    language = _find(name)
-    if language is None or len(name) <= 3:
+    language = _find(name) if len(name) > 3 else None
+    if language is None:
         return None
     is_usual = name.casefold() in (
         language.display_name().casefold(),
@@ -70,6 +128,7 @@ def _code_of_name(name: str, alternatives: bool = False) -> str | None:
     )
     # `find` also matches prefixes, which would turn the accent "English RP" into English.
     is_exact = _find(name, "en") == language != _find(name[:-1], "en")
+    is_exact &= name.casefold() not in _VARIETIES
     return standard(str(language)) if is_usual or (alternatives and is_exact) else None
 
 

@@ -13,6 +13,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import read_text
+from .. import audio
 from ..limits import MAX_COLUMNS, MAX_ROWS
 
 _SEPARATORS = ",\t;|"
@@ -29,8 +30,12 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> pl.DataFra
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is a spreadsheet workbook. Save its sheet as CSV (UTF-8).")
-    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
-        raise UserError(f"{path} is compressed. Unpack it, and name the table itself.")
+    if suffix in (".tar", ".tgz", ".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst"):
+        raise UserError(
+            f"{path} is a compressed file or an archive. Unpack it, and name what it holds."
+        )
+    if suffix in audio.SUFFIXES:
+        raise UserError(f"{path} is audio. Name a manifest that lists it, or its corpus's folder.")
     if suffix == ".parquet":
         return _read_parquet(path)
     text = read_text(path)
@@ -200,6 +205,12 @@ def _quoted_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
             yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
+        size, limit = len(text.split("\n", number)[number - 1]), csv.field_size_limit()
+        if size > limit:
+            raise UserError(
+                f"{path} line {number} has {size:,} characters, and the limit for a cell is "
+                f"{limit:,}. Shorten it."
+            ) from error
         raise UserError(
             f"{path} line {number} opens a double quote that runs over the rows below it. "
             "Close the quote, or double it if it is part of the text."

@@ -5,7 +5,7 @@ import polars as pl
 from .tables import refuse
 
 _CLOCK = r"^(?:(?<hours>\d+):)?(?<minutes>\d+):(?<seconds>[0-5]\d(?:\.\d+)?)$"
-_NO_VALUE = r"^(?i:na|nan|)$"  # as R and numpy write an empty cell
+NO_VALUE = r"^(?i:na|nan|)$"  # as R and numpy write an empty cell
 
 
 def with_seconds(table: pl.DataFrame, *names: str) -> pl.DataFrame:
@@ -22,7 +22,7 @@ def with_seconds(table: pl.DataFrame, *names: str) -> pl.DataFrame:
         seconds = _seconds(table[name].str.strip_chars().str.replace(",", "."))
         valid = (seconds.is_finite() & (seconds >= 0)).fill_null(False)
         refuse(
-            table.filter(~cell.str.contains(_NO_VALUE) & ~pl.lit(valid)),
+            table.filter(~cell.str.contains(NO_VALUE) & ~pl.lit(valid)),
             f"'{name}' is not a time",
             "Write seconds such as 83.5, or minutes and seconds such as 1:23.5.",
             show=name,

@@ -7,16 +7,22 @@ import polars as pl
 
 from ... import UserError
 from ..audio.index import BAD_AUDIO, FIX_AUDIO, index_usable_audio
-from ..corpora import open_corpus
+from ..corpora import open_corpora
+from ..manifest.roles import Choices
 from .audit import audit
 from .facts import data_facts, split_facts
 from .ledger import Ledger
 from .splits import complete_splits
 
 
-def check_corpus(source: str, cache_dir: Path, skip_bad_audio: bool = False) -> dict[str, Any]:
+def check_corpus(
+    source: str, cache_dir: Path, skip_bad_audio: bool = False, columns: Choices | None = None
+) -> dict[str, Any]:
     """The facts that a run would record, and `bad_audio`. Test sets and songs are welcome too."""
-    corpus, ledger = open_corpus(source), Ledger(cache_dir, skip_bad_audio)
+    corpus, ledger = (
+        open_corpora([source], columns or {})[source],
+        Ledger(cache_dir, skip_bad_audio),
+    )
     ledger.enter(corpus)
     clips, bad = index_usable_audio(corpus.clips, cache_dir)
     listed = bad.select(pl.format("{}: {}", "origin", "fault")).to_series().to_list()

@@ -1,5 +1,6 @@
 """What a result records about its data, and the fingerprints by which runs are told apart."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
@@ -7,7 +8,7 @@ import xxhash
 
 from ..._utils.files import digest
 from ..audio.index import AUDIO_KEY
-from ..manifest.reader import FILE_COLUMNS
+from ..manifest.clips import FILE_COLUMNS
 from .ledger import Ledger
 
 _NOT_DESCRIPTIONS = ("id", "origin", "vocals", "start", "end", "seconds", "_domain", *FILE_COLUMNS)
@@ -23,9 +24,16 @@ def data_facts(
         "fingerprint": digest([described, *more, *sorted(ledger.skipped_ids)]),
         "languages": languages,
         "splits": splits,
+        "account": list(dict.fromkeys(ledger.account)),
         "excluded": dict(+ledger.excluded),
         "notes": list(dict.fromkeys(ledger.notes)),
     }
+
+
+def account_of(facts: Mapping[str, Any]) -> list[str]:
+    """How the data was read and split, and what was left out, in sentences."""
+    left_out = (f"Left out, {reason}: {count:,}." for reason, count in facts["excluded"].items())
+    return [*facts.get("account", ()), *facts.get("notes", ()), *left_out]
 
 
 def split_facts(clips: pl.DataFrame, *columns: str) -> dict[str, dict[str, Any]]:

@@ -7,8 +7,9 @@ from pathlib import Path
 import polars as pl
 
 from ... import UserError
+from ..._utils.wording import some
 from ..audio.index import index_audio, index_usable_audio
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Corpus
 
 _SKIP_HINT = " To run without them, add skip_bad_audio=true."
 
@@ -18,13 +19,16 @@ class Ledger:
     cache_dir: Path
     skips_bad_audio: bool
     names: list[str] = field(default_factory=list)
+    account: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     excluded: Counter[str] = field(default_factory=Counter)
     official_splits: set[str] = field(default_factory=set)
     skipped_ids: list[str] = field(default_factory=list)
 
-    def enter(self, corpus: Corpus) -> None:
-        self.names.append(corpus.name)
+    def enter(self, corpus: Corpus, is_trained_on: bool = True) -> None:
+        self.names += [corpus.name] * is_trained_on
+        self.account += corpus.account
+        self.notes += corpus.notes
         self.excluded.update(corpus.excluded)
 
     def keep(self, clips: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:
@@ -55,9 +59,3 @@ class Ledger:
             languages = some(sorted(set(rows["language"])))
             self.notes.append(f"Bad audio leaves {split or 'the corpus'} without {languages}.")
         self.skipped_ids += bad["id"].to_list()
-
-
-def some(items: list[str]) -> str:
-    """Enough of a list for a note, which may be about thousands of languages."""
-    shown = ", ".join(items[:20])
-    return shown if len(items) <= 20 else f"{shown} and {len(items) - 20:,} more"

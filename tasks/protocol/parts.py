@@ -3,10 +3,11 @@
 import polars as pl
 
 from ... import UserError
+from ..._utils.wording import some
 from ..definitions import Task
-from ..manifest import labels
-from ..manifest.reader import Corpus
-from .ledger import Ledger, some
+from ..manifest import labels, speakers
+from ..manifest.corpus import Corpus
+from .ledger import Ledger
 from .splits import check_has_train, complete_splits
 from .transcripts import Target, with_references
 
@@ -20,15 +21,15 @@ def main_clips(corpus: Corpus, task: Task, target: Target | None, ledger: Ledger
     if task.track and has_tracks(clips):
         listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
         clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")
-    clips = _with_audio_and_splits(_transcribed(clips, target, corpus.name, ledger), ledger)
     ledger.enter(corpus)
+    clips = _with_audio_and_splits(_transcribed(clips, target, corpus.name, ledger), ledger)
     if corpus.official:
         ledger.official_splits.update(clips["split"].unique())
     return clips.with_columns(_domain=pl.lit(task.domain))
 
 
 def speech_clips(corpus: Corpus, languages: list[str], ledger: Ledger) -> pl.DataFrame:
-    clips = _in_labels_of(corpus.clips, languages, joins_chinese=True)
+    clips = _in_labels_of(corpus, languages, joins_chinese=True)
     clips = ledger.keep(clips, pl.col("language").is_in(languages), "speech in an unsung language")
     if clips.is_empty():
         raise UserError(f"speech= has nothing in {some(languages)}. Check its labels.")
@@ -54,12 +55,12 @@ def extra_test_clips(
     ledger: Ledger,
 ) -> pl.DataFrame:
     is_test = ~pl.col("split").is_in(["train", "dev"]).fill_null(False)
-    clips = ledger.keep(corpus.clips, is_test, f"train or dev of {split}")
+    clips = _in_labels_of(corpus, languages, task.adds_speech)
+    clips = ledger.keep(clips, is_test, f"train or dev of {split}")
     if clips.is_empty():
         raise UserError(f"test_sets.{split} has only train and dev rows. Give it test clips.")
-    ledger.excluded.update(corpus.excluded)
-    clips = _in_labels_of(clips, languages, task.adds_speech).with_columns(split=pl.lit(split))
-    clips = ledger.with_audio(clips)
+    ledger.enter(corpus, is_trained_on=False)
+    clips = ledger.with_audio(clips.with_columns(split=pl.lit(split)))
     stated = set(clips.get_column("domain", default=pl.Series(dtype=pl.String)).str.to_lowercase())
     domain = stated.pop() if stated in ({"speech"}, {"singing"}) else task.domain
     return _transcribed(clips.with_columns(_domain=pl.lit(domain)), target, corpus.name, ledger)
@@ -71,15 +72,27 @@ def has_tracks(clips: pl.DataFrame) -> bool:
     return "track" in clips.columns and clips["track"].cast(pl.String).str.contains(lists).any()
 
 
-def _in_labels_of(clips: pl.DataFrame, trained: list[str], joins_chinese: bool) -> pl.DataFrame:
-    """Spell another corpus's languages as the main corpus does."""
-    own = clips["language"].unique().to_list()
-    spelled = labels.unify([*trained, *own])
+def joined(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """One table, in which a speaker is spelled as in the first part that has them."""
+    for position, part in enumerate(parts[1:], 1):
+        known = pl.concat(earlier["speaker"] for earlier in parts[:position]).drop_nulls().unique()
+        respelled = speakers.unify(part["speaker"], known)
+        parts[position] = part.with_columns(pl.col("speaker").replace(respelled))
+    return pl.concat(parts, how="diagonal_relaxed")
+
+
+def _in_labels_of(corpus: Corpus, trained: list[str], joins_chinese: bool) -> pl.DataFrame:
+    """Another corpus's clips, with their languages spelled as the main corpus does."""
+    spelled = labels.unify([*trained, *corpus.labels])
     as_trained = {spelled[name]: name for name in trained}
     if joins_chinese:
         as_trained = {a: b for a, b in _SAME_IN_ULID.items() if b in trained} | as_trained
-    renames = {name: as_trained.get(spelled[name], name) for name in own}
-    return clips.with_columns(pl.col("language").replace(renames))
+    renames = {
+        own: name
+        for typed, own in sorted(corpus.labels.items())
+        if (name := as_trained.get(spelled[typed]) or (own if own in trained else None))
+    }
+    return corpus.clips.with_columns(pl.col("language").replace(renames))
 
 
 def _transcribed(

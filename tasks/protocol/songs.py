@@ -1,19 +1,22 @@
 """The protocol of the lyrics tasks: whole songs with their annotations."""
 
+from collections.abc import Mapping
+
 import polars as pl
 
 from ... import UserError
 from ..definitions import TASKS
 from ..lyrics.songs import annotation_keys
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Corpus
 from .facts import data_facts, one_split_facts, split_facts
 from .ledger import Ledger
 from .task_data import DataSpec, TaskData
 from .windows import Windows
 
 
-def prepare_songs(corpus: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
+def prepare_songs(corpora: Mapping[str, Corpus], spec: DataSpec, ledger: Ledger) -> TaskData:
     """A lyrics task trains nothing, so a corpus without splits is all test."""
+    corpus = corpora[spec.data]
     ledger.enter(corpus)
     needed = TASKS[spec.task].annotations
     songs = corpus.clips.with_columns(pl.col("split").fill_null("test"))

@@ -13,16 +13,17 @@ import xxhash
 
 from ... import UserError
 from ..._utils.files import digest
+from ..._utils.wording import some
 from ..audio.index import AUDIO_KEY
 from ..augmentation import AugmentationSpec
-from ..corpora import open_corpus
+from ..corpora import open_corpora
 from ..definitions import TASKS
-from ..manifest.reader import Corpus
+from ..manifest.corpus import Corpus
 from ..manifest.tables import refuse
 from .audit import audit
 from .facts import data_facts, split_facts
-from .ledger import Ledger, some
-from .parts import extra_test_clips, has_tracks, main_clips, speech_clips
+from .ledger import Ledger
+from .parts import extra_test_clips, has_tracks, joined, main_clips, speech_clips
 from .splits import subset
 from .transcripts import REFERENCE, Target, vocabulary
 from .windows import Cuts, Windows, chunk, cover
@@ -49,6 +50,7 @@ class DataSpec:
     target: Target | None = None
     """Of a CTC head, which takes clips whole."""
     skip_bad_audio: bool = False
+    columns: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +95,16 @@ class TaskData:
 
 def prepare(spec: DataSpec, cache_dir: Path) -> TaskData:
     protocol = pkgutil.resolve_name(TASKS[spec.task].protocol)
-    return protocol(open_corpus(spec.data), spec, Ledger(cache_dir, spec.skip_bad_audio))
+    # All are read before any audio is decoded, so that a fault in the last shows at once.
+    sources = [spec.data, *filter(None, [spec.speech]), *dict(spec.test_sets).values()]
+    corpora = open_corpora(sources, dict(spec.columns))
+    return protocol(corpora, spec, Ledger(cache_dir, spec.skip_bad_audio))
 
 
-def prepare_clips(main: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
+def prepare_clips(corpora: Mapping[str, Corpus], spec: DataSpec, ledger: Ledger) -> TaskData:
     """The protocol of the tasks that train: splits, budget, audit, windows and augmentation."""
-    clips, languages = _gather(main, spec, ledger)
+    main = corpora[spec.data]
+    clips, languages = _gather(corpora, spec, ledger)
     clips = _in_fixed_order(_budgeted(clips, spec, ledger))
     if not clips.filter(split="dev")["language"].is_in(languages).any():
         raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
@@ -124,26 +130,25 @@ def prepare_clips(main: Corpus, spec: DataSpec, ledger: Ledger) -> TaskData:
     return _augmented(data, spec.augmentation, ledger) if spec.augmentation.copies else data
 
 
-def _gather(main: Corpus, spec: DataSpec, ledger: Ledger) -> tuple[pl.DataFrame, list[str]]:
+def _gather(
+    corpora: Mapping[str, Corpus], spec: DataSpec, ledger: Ledger
+) -> tuple[pl.DataFrame, list[str]]:
     """The clips of all the corpora, and the languages to train."""
-    # All are read before any audio is decoded, so that a fault in the last shows at once.
-    speech = open_corpus(spec.speech) if spec.speech else None
-    test_sets = {split: open_corpus(source) for split, source in spec.test_sets}
     task = TASKS[spec.task]
-    parts = [main_clips(main, task, spec.target, ledger)]
+    parts = [main_clips(corpora[spec.data], task, spec.target, ledger)]
     languages = sorted(parts[0].filter(split="train")["language"].unique())
     if task.writes_tag and len(languages) < 2:
         raise UserError(
             f"Train has only the language '{languages[0]}', and needs at least 2. "
             f"Check the language column of {spec.data}."
         )
-    if speech:
-        parts.append(speech_clips(speech, languages, ledger))
-    for split, corpus in test_sets.items():
+    if spec.speech:
+        parts.append(speech_clips(corpora[spec.speech], languages, ledger))
+    for split, source in spec.test_sets:
         if any((part["split"] == split).any() for part in parts):
             raise UserError(f"The corpus already has a split '{split}'. Rename test_sets.{split}.")
-        parts.append(extra_test_clips(split, corpus, task, spec.target, languages, ledger))
-    return pl.concat(parts, how="diagonal_relaxed"), languages
+        parts.append(extra_test_clips(split, corpora[source], task, spec.target, languages, ledger))
+    return joined(parts), languages
 
 
 def _augmented(data: TaskData, spec: AugmentationSpec, ledger: Ledger) -> TaskData:

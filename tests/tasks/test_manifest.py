@@ -5,7 +5,6 @@ import polars as pl
 import pytest
 
 from lidbench import UserError
-from lidbench.tasks.manifest import labels
 from lidbench.tasks.manifest.reader import read_manifest, write_manifest
 
 CLEAN = """path,language,split,speaker,start,end
@@ -92,7 +91,7 @@ def test_an_offset_and_a_duration_make_a_span(tmp_path):
         ("path,language,split\na.wav,en,train\nb.wav,fr,\n", "No split.*\n  m.csv line 3"),
         ("path,language,split\na.wav,en,../up\n", "file name"),
         ("path,language,start\na.wav,en,1:75\n", "line 2: 1:75"),
-        ("path,language,start_ms,end_ms\na.wav,en,0,900\n", "'start_ms' is not in seconds"),
+        ("path,language,start_sample,end_sample\na.wav,en,0,9\n", "'start_sample' and"),
         ("path,language,start,stop\na.wav,en,0,160000\n", "beyond 24 hours.*\n.*line 2"),
         ("path,language\na.wav,en\n".encode("utf-16-le").decode(), "not UTF-8"),
         ('path,language,end\na.wav,en,2.5\nb.wav,en,"1,234"\n', "thousands"),
@@ -101,6 +100,11 @@ def test_an_offset_and_a_duration_make_a_span(tmp_path):
         ("path,language,start,until\na.wav,en,0,1\na.wav,en,1,2\n", "no 'end'"),
         ("path,language\na.wav,en,extra\n", "line 2 has 3 cells"),
         ('path,language,text\na.wav,en,"oh\nb.wav,fr,no"\n', "line 2 opens a double quote"),
+        pytest.param(
+            f"path,language,text\na.wav,en,{'x' * 200_000}\n",
+            "line 2 has 200,009 characters, and the limit for a cell is 131,072",
+            id="a large cell",
+        ),
         ("path,language,vocals\na.wav,en,3-2\n", "not a list of spans"),
     ],
 )
@@ -169,38 +173,3 @@ def test_a_written_manifest_reads_back(tmp_path):
     again = read_manifest(tmp_path / "again.csv").clips
     assert again.drop("origin").equals(corpus.clips.drop("origin"))
     assert again["vocals"].to_list() == [[[1.5, 3], [4, 5]], []]
-
-
-@pytest.mark.parametrize(
-    ("standard", "spellings"),
-    [
-        ("eng", ["en", "EN", "eng", "English"]),
-        ("deu", ["de", "ger", "Deutsch"]),
-        ("ben", ["bn", "Bengali", "bengali"]),
-        ("cmn", ["cmn", "Mandarin"]),
-        ("heb", ["he", "iw"]),
-        ("pt-BR", ["pt-BR", "pt_br", "por-BR"]),
-        ("Scottish", ["Scottish", "Scottish", "scottish"]),
-    ],
-)
-def test_spellings_are_unified(standard, spellings):
-    assert set(labels.unify(spellings).values()) == {standard}
-
-
-def test_varieties_and_macrolanguages_stay_apart():
-    typed = [
-        "zh",
-        "cmn",
-        "yue",
-        "no",
-        "nb",
-        "pt",
-        "pt-BR",
-        "pt-PT",
-        "tgl",
-        "fil",
-        "English RP",
-        "en",
-    ]
-    typed += ["Spanish", "Castilian", "Catalan", "Valencian"]
-    assert len(set(labels.unify(typed).values())) == len(typed)

@@ -159,7 +159,7 @@ def test_ml_superb_2_splits_and_corrections(source, tmp_path):
 
 
 def test_faults_are_named(source, put):
-    with pytest.raises(UserError, match=r"no language column \(found: accent\)"):
+    with pytest.raises(UserError, match=r"no 'language' column.*accent.*columns\.language="):
         open_corpus(str(write_parquet(source / "a.parquet", dataset(accent=["x"]))))
     with pytest.raises(UserError, match=r"Cannot read .* as Parquet"):
         open_corpus(str(put("b.parquet", "version https://git-lfs")))

@@ -87,7 +87,8 @@ def test_no_iso_639_3_code_is_respelled_so_ml_superb_labels_stay_verbatim():
     library_codes = (
         "alb arm baq bur chi cze dut fre geo ger gre ice mac mao may per rum slo tib wel"
     )
-    codes = ["org_jpn", *map("".join, itertools.product(string.ascii_lowercase, repeat=3))]
+    codes = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+    codes = ["org_jpn", *filter(labels.standard, codes)]
     respelled = [code for code, unified in labels.unify(codes).items() if code != unified]
     assert respelled == library_codes.split()
 

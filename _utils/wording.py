@@ -1,0 +1,14 @@
+"""Lists within sentences."""
+
+from collections.abc import Sequence
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def some(items: Sequence[str], limit: int = 20, separator: str = ", ") -> str:
+    """Enough of a list for a note, which may be about thousands of languages."""
+    shown = separator.join(items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"

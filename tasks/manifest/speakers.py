@@ -1,0 +1,22 @@
+"""One spelling for each speaker, whatever the case and spacing."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import polars as pl
+
+from .spelling import most_frequent_spellings
+
+
+def unify(speakers: pl.Series, known: Iterable[str] = ()) -> dict[str, str]:
+    """The spellings to replace, each with a `known` one or else with the most frequent."""
+    counts = dict(speakers.drop_nulls().value_counts(name="n").iter_rows())
+    usual = most_frequent_spellings(counts | dict.fromkeys(known, len(speakers) + 1), _key)
+    return {name: usual[name] for name in counts if usual[name] != name}
+
+
+def _key(name: str) -> str:
+    """The same for `Ann Lee`, `ann_lee` and `AnnLee`, but not for `1_23` and `12_3`."""
+    spaced = re.sub(r"[\s_\u200b-\u200f\u2010-\u2015\ufeff-]+", " ", name)
+    return re.sub(r"(?<!\d) | (?!\d)", "", unicodedata.normalize("NFKC", spaced).casefold())

@@ -1,0 +1,42 @@
+"""The many ways in which people write one thing: a heading, a name, or nothing at all."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import polars as pl
+
+# As R, pandas, SQL and spreadsheets write it. `na` and `nan` are languages; `NA` and `NaN` are not.
+_MISSING = r"^(NA|NaN|\\N|#.*[!?]|[\p{P}\p{S}\s]+|(?i:#?n[/.]a\.?|<na>|\(?(none|null|blank)\)?))$"
+_UNKNOWN = r"^(?i:\W?(unk|und|unknown|undefined|undetermined|unlabell?ed|missing|tbd|todo)\W?)$"
+SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+
+
+def is_missing(cells: pl.Expr) -> pl.Expr:
+    """Whether a cell is empty, or says that it is."""
+    return cells.str.contains(_MISSING).fill_null(True)
+
+
+def is_unknown(cells: pl.Expr) -> pl.Expr:
+    return cells.str.contains(_UNKNOWN)
+
+
+def words(name: str) -> list[str]:
+    """`speaker`, `id` for `SpeakerID`, `speaker_id` and `Speaker id (2)`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+
+
+def split_in_name(name: str) -> str | None:
+    """`train`, `dev` or `test`, if a word of a name says so."""
+    found = re.findall(r"[a-z]+", name.lower())
+    return next((SPLIT_OF_WORD[word] for word in found if word in SPLIT_OF_WORD), None)
+
+
+def most_frequent_spellings(counts: Mapping[str, int], key: Callable[[str], str]) -> dict[str, str]:
+    """Map each text to the most frequent of those that have its `key`."""
+    usual: dict[str, str] = {}
+    ordered = sorted(counts, key=lambda text: (-counts[text], text))
+    return {text: usual.setdefault(key(text), text) for text in ordered}
