@@ -10,8 +10,9 @@ import soxr
 import xxhash
 
 from ..limits import MAX_FILE_HOURS
-from .containers import TRUNCATED, container_fault
-from .decoders import AudioError, as_audio_error, open_audio
+from .containers import TRUNCATED, chain, container_fault
+from .decoders import Decoder, channel_weights, mono, open_audio
+from .errors import AudioError, as_audio_error
 from .paths import file_of, missing_or_empty
 from .paths import with_channel as with_channel
 
@@ -31,12 +32,14 @@ class AudioInfo(NamedTuple):
     content: str
     """A fingerprint of the audio that is the same on every machine."""
     num_samples: int
+    lost_seconds: float = 0.0
+    """How much audio could not be decoded, because of damage."""
 
 
 def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None) -> np.ndarray:
     """Samples `start_sample:end_sample` at 16 kHz, decoding little more than that span."""
-    with open_audio(str(path)) as decoder:
-        rate = decoder.rate
+    with open_audio(file_of(str(path))) as decoder:
+        rate, weights = decoder.rate, channel_weights(str(path), decoder)
         needs_context = not decoder.lossless or rate != SAMPLE_RATE
         context_samples = _CONTEXT_SECONDS * SAMPLE_RATE if needs_context else 0
         # Start where both sample grids meet, so that a span is a slice of the whole file.
@@ -47,7 +50,8 @@ def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None)
         if end_sample is not None:
             num_samples = end_sample + context_samples - first_sample
             num_frames = math.ceil(num_samples * rate / SAMPLE_RATE)
-        wave = np.concatenate([np.zeros(0, np.float32), *decoder.blocks(first_frame, num_frames)])
+        blocks = [mono(block, weights) for block in decoder.blocks(first_frame, num_frames)]
+    wave = np.concatenate([np.zeros(0, np.float32), *blocks])
     if rate != SAMPLE_RATE:
         wave = soxr.resample(wave, rate, SAMPLE_RATE)
     wave = wave[start_sample - first_sample :]
@@ -75,16 +79,18 @@ def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
 
 def inspect(path: str | Path) -> AudioInfo:
     """Decode a whole file to get its fingerprint and true length, or raise `AudioError`."""
-    path = str(path)
+    path, file = str(path), file_of(str(path))
     if fault := missing_or_empty(path):
         raise AudioError(path, fault)
     with as_audio_error(path, OSError):
-        if fault := container_fault(path):
+        if fault := container_fault(file):
             raise AudioError(path, fault)
-    with open_audio(path) as decoder:
+    with open_audio(file) as decoder:
         _check_length(path, decoder.header_seconds)
+        weights = channel_weights(path, decoder)
         samples_hash, num_frames = xxhash.xxh3_128(str(decoder.rate).encode()), 0
-        for block in decoder.blocks(0, math.inf):
+        for channels in decoder.blocks(0, math.inf):
+            block = mono(channels, weights)
             samples_hash.update(block.tobytes())
             num_frames += len(block)
             _check_samples(path, block)
@@ -92,15 +98,26 @@ def inspect(path: str | Path) -> AudioInfo:
         if num_frames == 0:
             raise AudioError(path, "it holds no samples")
         missing_seconds = decoder.header_seconds - num_frames / decoder.rate
-        if decoder.is_truncated or missing_seconds > _LENGTH_TOLERANCE_SECONDS:
+        # A cut in Ogg shows in its container, so what else it lacks at its end is damage.
+        is_short = missing_seconds > _LENGTH_TOLERANCE_SECONDS and chain(file).is_plain
+        if decoder.is_truncated or is_short:
             raise AudioError(path, TRUNCATED)
-    if decoder.lossless:
-        content = samples_hash.hexdigest()
-    else:
-        # Lossy decoders round differently from one version to the next; the bytes do not.
-        with Path(path).open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    return AudioInfo(content, max(1, round(num_frames * SAMPLE_RATE / decoder.rate)))
+    lost_seconds = decoder.lost_seconds + (max(0, missing_seconds) if decoder.is_mended else 0)
+    if lost_seconds > decoder.decoded_seconds:
+        raise AudioError(path, "most of it is damaged and cannot be decoded")
+    content = samples_hash.hexdigest() if decoder.lossless else _hash_bytes(file, decoder, weights)
+    num_samples = max(1, round(num_frames * SAMPLE_RATE / decoder.rate))
+    return AudioInfo(content, num_samples, round(lost_seconds, 3))
+
+
+def _hash_bytes(file: str, decoder: Decoder, weights: np.ndarray | None) -> str:
+    """Lossy decoders round differently from one version to the next; the bytes do not."""
+    with Path(file).open("rb") as opened:
+        digest = hashlib.file_digest(opened, "sha256")
+    if decoder.track or decoder.is_mended or weights is not None:
+        mix = b"" if weights is None else weights.astype("<f4").tobytes()
+        digest.update(f"track {decoder.track}, mended {decoder.is_mended}".encode() + mix)
+    return digest.hexdigest()[:32]
 
 
 def _check_length(path: str, seconds: float) -> None:

@@ -16,14 +16,16 @@ import xxhash
 from ..._utils.checksums import optional_write
 from ..._utils.files import Stamp
 from . import AudioInfo
+from .paths import split_channel
 
 _KEY_DIGITS, _BUCKET_DIGITS = 32, 2
+_VERSION = 2  # rises whenever `inspect` would say something else of the same file
 
 
 def file_keys(paths: Iterable[str], stamps: Iterable[Stamp | None]) -> Iterator[str]:
     """A key for each version of each file, the same for every path or link that leads to it."""
     real_folder = cache(os.path.realpath)
-    for path, stamp in zip(paths, stamps, strict=True):
+    for (path, channel), stamp in zip(map(split_channel, paths), stamps, strict=True):
         folder, _, name = path.rpartition("/")
         if stamp is None:  # there is no file, and the path may be too malformed to resolve
             real = path
@@ -31,7 +33,7 @@ def file_keys(paths: Iterable[str], stamps: Iterable[Stamp | None]) -> Iterator[
             real = os.path.realpath(path)
         else:
             real = f"{real_folder(folder)}/{name}"
-        yield xxhash.xxh3_128_hexdigest(os.fsencode(f"{real} {stamp}"))
+        yield xxhash.xxh3_128_hexdigest(os.fsencode(f"{real} {stamp} {channel} {_VERSION}"))
 
 
 def load(cache_dir: Path, keys: Iterable[str]) -> dict[str, AudioInfo]:
@@ -44,14 +46,14 @@ def load(cache_dir: Path, keys: Iterable[str]) -> dict[str, AudioInfo]:
             for key in wanted:
                 entry, _, checksum = lines.get(key, "").rpartition(" ")
                 if checksum == _checksum(entry):
-                    _, content, num_samples = entry.split()
-                    infos[key] = AudioInfo(content, int(num_samples))
+                    _, content, num_samples, lost_seconds = entry.split()
+                    infos[key] = AudioInfo(content, int(num_samples), float(lost_seconds))
     return infos
 
 
 def save(cache_dir: Path, infos: dict[str, AudioInfo]) -> None:
     for path, keys in _buckets(cache_dir, infos).items():
-        entries = (f"{key} {infos[key].content} {infos[key].num_samples}" for key in keys)
+        entries = (" ".join(map(str, (key, *infos[key]))) for key in keys)
         with optional_write(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as bucket:

@@ -1,135 +1,122 @@
-"""libsndfile and FFmpeg behind one interface: mono blocks at the file's own rate."""
+"""libsndfile and FFmpeg behind one interface: blocks of `(channels, frames)` at the file's rate."""
 
 import functools
+import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 import soundfile
 
-from ... import UserError
-from .containers import MIN_PLACEHOLDER_BYTES, bytes_after_mp3, is_mp3
-from .paths import missing_or_empty
-
-if TYPE_CHECKING:
-    from av import AudioFrame
-    from av.container import InputContainer
+from ..limits import MAX_FILE_HOURS
+from .containers import MIN_PLACEHOLDER_BYTES, chain, is_mp3
+from .errors import AudioError, as_audio_error
+from .ffmpeg import FFmpeg
+from .ffmpeg import open_container as open_container
+from .mixing import GLIMPSE_SECONDS, glimpse_starts, mix_weights
+from .paths import missing_or_empty, per_file, split_channel
 
 _BLOCK_FRAMES = 1 << 18
 _UNKNOWN_FRAMES = 1 << 62
 _MIN_RATE, _MAX_RATE = 1000, 768_000
-_MP3_RESERVOIR_FRAMES = 32
-
-
-class AudioError(UserError):
-    """A file cannot be used as audio."""
-
-    def __init__(self, path: str, fault: str) -> None:
-        super().__init__(path, fault)
-        self.path, self.fault = path, fault
-
-    def __str__(self) -> str:
-        return f"{self.path}: {self.fault}. Replace the file or leave it out."
 
 
 class _Sndfile:
-    def __init__(self, file: soundfile.SoundFile) -> None:
-        self._file = file
+    track, is_mended, lost_seconds, decoded_seconds = 0, False, 0.0, 0.0
+
+    def __init__(self, path: str, file: soundfile.SoundFile) -> None:
+        self._path, self._file, self._ends_early = path, file, False
         self.rate: int = file.samplerate
         self.num_channels: int = file.channels
+        self.vorbis_order = file.format == "OGG"
         self.lossless = file.subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
         self.header_seconds = file.frames / self.rate if file.frames < _UNKNOWN_FRAMES else 0.0
+        self.seekable_seconds = self.header_seconds
 
     def blocks(self, first_frame: int, num_frames: float) -> Iterator[np.ndarray]:
-        if first_frame:
-            self._file.seek(min(first_frame, self._file.frames))
-        while num_frames > 0:
-            block = self._file.read(int(min(num_frames, _BLOCK_FRAMES)), "float32", always_2d=True)
-            if not len(block):
-                return
-            num_frames -= len(block)
-            yield _mono(block.T)
+        position, end = first_frame, first_frame + num_frames
+        try:
+            if first_frame or self._file.tell():
+                self._seek(min(first_frame, self._file.frames))
+            while position < end:
+                size = int(min(end - position, _BLOCK_FRAMES))
+                block = self._file.read(size, "float32", always_2d=True)
+                if not len(block):
+                    return
+                position += len(block)
+                yield block.T
+        except soundfile.LibsndfileError:
+            if self._file.format != "FLAC":
+                raise
+            yield from self._past_damage(position, end)
+
+    def _seek(self, frame: int) -> None:
+        if self._file.subtype == "VORBIS":  # libsndfile misses a frame that lies in the last page
+            safe_frame = max(0, min(frame, chain(self._path).last_page_frame - 1))
+            self._file.read(frame - self._file.seek(safe_frame), "float32")
+        else:
+            self._file.seek(frame)
+
+    def _past_damage(self, position: int, end: float) -> Iterator[np.ndarray]:
+        """libsndfile gives up at a damaged frame of FLAC, and FFmpeg goes on."""
+        with _open_ffmpeg(self._path) as rest:
+            for block in rest.blocks(position, end - position):
+                position += block.shape[1]
+                yield block
+        self.lossless, self.is_mended, self.lost_seconds = False, True, rest.lost_seconds
+        self.decoded_seconds = position / self.rate - rest.lost_seconds
+        self._ends_early = position < round(self.header_seconds * self.rate)
+
+    def glimpse(self, start_seconds: float, seconds: float) -> np.ndarray:
+        blocks = self.blocks(int(start_seconds * self.rate), int(seconds * self.rate))
+        return next(blocks, np.zeros((self.num_channels, 0)))
 
     @property
     def is_truncated(self) -> bool:
         # libsndfile quietly shortens a file to what is there, and says so only in its log.
         sizes = r"(?:SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)"
         found = re.search(sizes, self._file.extra_info)
-        return bool(found and int(found[2]) + 1 < int(found[1]) < MIN_PLACEHOLDER_BYTES)
+        is_short = found and int(found[2]) + 1 < int(found[1]) < MIN_PLACEHOLDER_BYTES
+        return self._ends_early or bool(is_short)
 
 
-def open_container(path: str) -> "InputContainer":
-    import av
-
-    # A playlist under an audio file's name must not make FFmpeg open a connection.
-    return av.open(
-        f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="replace"
-    )
+Decoder = _Sndfile | FFmpeg
 
 
-class _FFmpeg:
-    lossless = is_truncated = False
+@contextmanager
+def open_audio(path: str) -> Iterator[Decoder]:
+    """Open a file with libsndfile, or with FFmpeg if libsndfile cannot read all of it."""
+    if fault := missing_or_empty(path):
+        raise AudioError(path, fault)
+    if (file := _open_sndfile(path)) is not None:
+        with file, as_audio_error(path, soundfile.LibsndfileError):
+            _check_rate(path, file.samplerate)
+            yield _Sndfile(path, file)
+    else:
+        with _open_ffmpeg(path) as decoder:
+            yield decoder
 
-    def __init__(self, path: str) -> None:
-        import av
 
-        self._container = open_container(path)
-        if not self._container.streams.audio or not self._container.streams.audio[0].codec_context:
-            self._container.close()
-            raise AudioError(path, "it has no audio track that can be decoded")
-        self._path, self._stream = path, self._container.streams.audio[0]
-        # One for each layout, since a broadcast may switch between mono and stereo.
-        self._to_float = defaultdict(functools.partial(av.AudioResampler, format="fltp"))
-        self.rate: int = self._stream.rate
-        self.num_channels: int = self._stream.channels
-        # A raw stream's length is only FFmpeg's guess, and a video's may not be its sound's.
-        is_raw = self._container.format.name in ("aac", "mp3", "amr")
-        has_duration = not is_raw and len(self._container.streams) == 1
-        self.header_seconds = (self._container.duration or 0) / 1e6 if has_duration else 0.0
+def channel_weights(path: str, decoder: Decoder) -> np.ndarray | None:
+    """What each channel adds to the signal that `path` names; None for their mean."""
+    file, channel = split_channel(path)
+    if channel is not None and channel >= decoder.num_channels:
+        last = decoder.num_channels - 1
+        has = f"channels 0 to {last}" if last else "channel 0"
+        raise AudioError(path, f"there is no channel {channel}, as the file has only {has}")
+    if decoder.num_channels == 1:
+        return None
+    if channel is None:
+        return _mix_weights(file)
+    return (np.arange(decoder.num_channels) == channel).astype(np.float32)
 
-    def blocks(self, first_frame: int, num_frames: float) -> Iterator[np.ndarray]:
-        position = 0
-        frames = self._frames()
-        origin_seconds = None
-        if (seek_frame := self._seek_frame(first_frame)) > 0:
-            origin_seconds = next((frame.time for frame in frames), None) or 0.0
-            seconds = origin_seconds + seek_frame / self.rate
-            self._container.seek(int(seconds / (self._stream.time_base or 1)), stream=self._stream)
-            frames = self._frames()
-        for frame in frames:
-            if frame.rate != self.rate:
-                raise AudioError(self._path, "its sample rate changes midway, as in joined files")
-            if origin_seconds is not None:
-                position = round(((frame.time or 0.0) - origin_seconds) * self.rate)
-                origin_seconds = None
-                yield np.zeros(max(0, position - first_frame), np.float32)
-            for converted in self._to_float[frame.layout.name].resample(frame):
-                block = _mono(converted.to_ndarray())
-                yield block[max(0, first_frame - position) :]
-                position += len(block)
-            if position >= first_frame + num_frames:
-                return
 
-    def _frames(self) -> Iterator["AudioFrame"]:
-        is_raw_mp3 = self._container.format.name == "mp3"
-        for packet in self._container.demux(self._stream):
-            # Zeros after the stated audio are padding; within it, an unfinished download.
-            is_zeros = is_raw_mp3 and packet.size and not any(memoryview(packet))
-            if not (is_zeros and packet.size <= bytes_after_mp3(self._path)):
-                yield from self._stream.decode(packet)
-
-    def _seek_frame(self, first_frame: int) -> int:
-        """Where decoding must start for `first_frame` to come out right."""
-        if self._container.format.name == "mp3":  # a frame's bits may lie in those before it
-            return first_frame - _MP3_RESERVOIR_FRAMES * (self._stream.frame_size or 1152)
-        # After a seek, FLAC in Ogg can have timestamps that are a frame off.
-        return 0 if self._container.format.name == "ogg" else first_frame
-
-    def close(self) -> None:
-        self._container.close()
+def mono(block: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    if weights is None:
+        return _mono(block)
+    parts = (row * weight for row, weight in zip(block, weights, strict=True) if weight)
+    return functools.reduce(np.add, parts)
 
 
 def _mono(channels: np.ndarray) -> np.ndarray:
@@ -139,27 +126,47 @@ def _mono(channels: np.ndarray) -> np.ndarray:
     return functools.reduce(np.add, channels) / len(channels)
 
 
-@contextmanager
-def open_audio(path: str) -> Iterator[_Sndfile | _FFmpeg]:
-    """Open with libsndfile, or with FFmpeg if libsndfile cannot read all of the file."""
-    if fault := missing_or_empty(path):
-        raise AudioError(path, fault)
-    if (file := _open_sndfile(path)) is not None:
-        with file, as_audio_error(path, soundfile.LibsndfileError):
-            _check_rate(path, file.samplerate)
-            yield _Sndfile(file)
-    else:
-        import av
+@per_file
+def _mix_weights(file: str) -> np.ndarray | None:
+    with open_audio(file) as decoder:
+        if decoder.seekable_seconds:
+            starts = glimpse_starts(min(decoder.seekable_seconds, MAX_FILE_HOURS * 3600))
+            glimpses = (decoder.glimpse(start, GLIMPSE_SECONDS) for start in starts)
+        else:
+            glimpses = _seconds_of(decoder)
+        return mix_weights(glimpses, decoder.vorbis_order)
 
-        with as_audio_error(path, av.FFmpegError), closing(_FFmpeg(path)) as decoder:
-            _check_rate(path, decoder.rate)
-            yield decoder
+
+def _seconds_of(decoder: Decoder) -> Iterator[np.ndarray]:
+    """A file from its start, about a second at a time."""
+    blocks, num_frames = [], 0
+    for block in decoder.blocks(0, math.inf):
+        blocks.append(block)
+        if (num_frames := num_frames + block.shape[1]) >= decoder.rate:
+            yield np.hstack(blocks)
+            blocks, num_frames = [], 0
+    if blocks:
+        yield np.hstack(blocks)
+
+
+@contextmanager
+def _open_ffmpeg(path: str) -> Iterator[FFmpeg]:
+    import av
+
+    with (
+        as_audio_error(path, av.FFmpegError),
+        as_audio_error(path, OSError),
+        closing(FFmpeg(path)) as decoder,
+    ):
+        _check_rate(path, decoder.rate)
+        yield decoder
 
 
 def _open_sndfile(path: str) -> soundfile.SoundFile | None:
     try:
         # libsndfile ends an MP3 where its first frames suggest, and prints warnings about it.
-        file = None if is_mp3(path) else soundfile.SoundFile(path)
+        # In Ogg it reads only the first of joined files, and does not say what damage has cost.
+        file = None if is_mp3(path) or not chain(path).is_plain else soundfile.SoundFile(path)
     except (soundfile.LibsndfileError, TypeError, OSError):
         return None
     # It cannot seek in GSM, and takes a streamed WAV's size of 0 at its word.
@@ -174,12 +181,3 @@ def _check_rate(path: str, rate: int) -> None:
         raise AudioError(path, "it cannot be decoded (its header is incomplete)")
     if not _MIN_RATE <= rate <= _MAX_RATE:
         raise AudioError(path, f"its header gives a sample rate of {rate:,} Hz")
-
-
-@contextmanager
-def as_audio_error(path: str, library_error: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except library_error as error:
-        reason = getattr(error, "error_string", None) or getattr(error, "strerror", error)
-        raise AudioError(path, f"it cannot be decoded ({str(reason).rstrip('.')})") from error

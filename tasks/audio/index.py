@@ -12,8 +12,8 @@ from ..._utils.threads import map_ahead, num_cores
 from .. import audio
 from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
-from .decoders import AudioError
-from .paths import missing_or_empty
+from .errors import AudioError
+from .paths import file_of, missing_or_empty
 
 AUDIO_KEY = ("content", "start_sample", "end_sample")
 """The columns that identify a stretch of audio, wherever its file lies."""
@@ -43,13 +43,13 @@ def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.Data
 def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Like `index_audio`, but returns the unusable clips second, with a `fault` column."""
     paths = clips["path"].unique().sort().to_list()
-    stamps = list(map(stamp, paths))
+    stamps = [stamp(file_of(path)) for path in paths]
     keys = list(cache.file_keys(paths, stamps))
     infos, errors = _inspect_files(dict(zip(keys, paths, strict=True)), cache_dir)
     rows, faults = [], {}
     for path, file_stamp, key in zip(paths, stamps, keys, strict=True):
         if info := infos.get(key):
-            rows.append((path, *info))
+            rows.append((path, info.content, info.num_samples))
             _indexed[hash((path, info.content))] = hash(file_stamp)
         else:
             faults[path] = errors[key]
@@ -60,7 +60,7 @@ def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFra
 def check_unchanged(path: str, content: str) -> None:
     """Raise if a file has other audio than when it was indexed. Call it after reading."""
     key = hash((path, content))
-    if key in _indexed and (now := hash(stamp(path))) != _indexed[key]:
+    if key in _indexed and (now := hash(stamp(file_of(path)))) != _indexed[key]:
         if audio.inspect(path).content != content:
             raise UserError(f"{path} was replaced while it was in use. Repeat the command.")
         _indexed[key] = now

@@ -1,9 +1,17 @@
 """A path may name one channel of its file, counted from 0: `call.wav#channel=1`."""
 
+import functools
 import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..._utils.files import stamp
+
+T = TypeVar("T")
 
 _MARK = "#channel="
 _MAX_DIGITS = 9
+_FILES_REMEMBERED = 1 << 14
 
 
 def with_channel(path: str, channel: int) -> str:
@@ -20,6 +28,12 @@ def split_channel(path: str) -> tuple[str, int | None]:
 
 def file_of(path: str) -> str:
     return split_channel(path)[0]
+
+
+def per_file(function: Callable[[str], T]) -> Callable[[str], T]:
+    """Remember what a function says of a file, for as long as the file is unchanged."""
+    remembered = functools.lru_cache(_FILES_REMEMBERED)(lambda file, _: function(file))
+    return functools.wraps(function)(lambda file: remembered(file, stamp(file)))
 
 
 def missing_or_empty(path: str) -> str | None:

@@ -112,15 +112,12 @@ def test_an_mp3_that_states_no_length_is_read_whole(tmp_path):
         assert audio.inspect(path).num_samples == pytest.approx(9 * 16_000, abs=2000)
 
 
-def test_gsm_spans_are_read_and_joined_or_headerless_files_are_named(tmp_path):
+def test_gsm_spans_are_read_and_headerless_files_are_named(tmp_path):
     gsm = write_audio(tmp_path / "gsm.wav", sweep(8000), 8000, subtype="GSM610")
     assert np.corrcoef(audio.read(gsm, 16_000, 32_000), sweep(16_000)[16_000:32_000])[0, 1] > 0.9
-    parts = [write(tmp_path, name, 48_000).read_bytes() for name in ("a.opus", "b.opus")]
-    (tmp_path / "joined.opus").write_bytes(b"".join(parts))
     (tmp_path / "a.raw").write_bytes(bytes(4000))
-    for name, fault in (("joined.opus", "joined"), ("a.raw", "no audio")):
-        with pytest.raises(decoders.AudioError, match=fault):
-            audio.inspect(tmp_path / name)
+    with pytest.raises(audio.AudioError, match="no audio"):
+        audio.inspect(tmp_path / "a.raw")
 
 
 def test_a_span_beyond_its_file_is_refused(tmp_path):

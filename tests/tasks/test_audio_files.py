@@ -120,12 +120,11 @@ def test_a_cut_is_found_wherever_it_is(name, tmp_path):
 
 
 def test_files_of_which_a_part_would_be_misread_are_named(tmp_path):
-    slower = saved(tmp_path / "b.mp3", 22_050).read_bytes()
     faults = {
         edited(saved(tmp_path / "a.wav"), lambda wav: wav + wav): "joined",
         edited(saved(tmp_path / "a.flac"), lambda flac: flac + flac): "joined",
-        edited(saved(tmp_path / "a.mp3", 44_100), lambda mp3: mp3 + slower): "rate changes",
-        edited(saved(tmp_path / "c.mp3"), lambda m: m[:-3000] + bytes(3000)): "be decoded",
+        edited(encoded(tmp_path / "a.m4a", "aac", 16_000), lambda m4a: m4a + m4a): "joined",
+        edited(saved(tmp_path / "c.mp3"), lambda m: m[:-3000] + bytes(3000)): "cut short",
         edited(saved(tmp_path / "b.wav"), stating(2048)): "only part of its samples",
         write_audio(tmp_path / "c.wav", 2**15 * sweep(16_000), subtype="FLOAT"): "reach 16384",
         write_audio(tmp_path / "d.wav", np.array([0, np.inf]), subtype="FLOAT"): "infinite",
