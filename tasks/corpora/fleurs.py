@@ -1,20 +1,27 @@
-"""FLEURS: a folder per language, with headerless lists and audio that may still be in archives."""
+"""FLEURS: a folder per language, with headerless lists and audio in archives, or with Parquet."""
 
 import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ... import UserError
 from ..._utils.files import atomic, digest
 from ..._utils.progress import say
 from ..manifest.corpus import Listing
-from .common import Row, file_stamp, folders_containing, make_corpus, numbered_lines
+from . import hf_rows
+from .common import Row, file_stamp, folders_containing, make_corpus, numbered_lines, subfolders
 
-LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/"
+LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/, or its Parquet files"
 SPLITS = ("train", "dev", "test")
+_PARQUET_COLUMNS = {"path", "audio", "raw_transcription", "gender", "lang_group_id"}
+_GENDERS = {"0": "male", "1": "female", "2": "other"}
 ARCHIVE_ERRORS = (tarfile.TarError, zlib.error, EOFError)
 _CONFIGS = """
     af_za am_et ar_eg as_in ast_es az_az be_by bg_bg bn_in bs_ba ca_es ceb_ph ckb_iq cmn_hans_cn
@@ -34,20 +41,29 @@ def language_of(config: str) -> str:
 
 
 def fits(folder: Path) -> bool:
-    return bool(_config_folders(folder))
+    return bool(_config_folders(folder) or _parquet_files(folder))
 
 
 def read(folder: Path, files: Path) -> Listing:
-    rows, num_without_audio = [], 0
+    """Each split of each language comes from its list if that has audio, else from Parquet."""
+    parts: dict[tuple[str, int], list[Row]] = {}
+    parquet, num_without_audio = _parquet_files(folder), 0
     for config in _config_folders(folder):
         for split in SPLITS:
             if not (config / f"{split}.tsv").is_file():
                 continue
-            listed = read_list(config / f"{split}.tsv", folder)
+            listed, key = (
+                read_list(config / f"{split}.tsv", folder),
+                (config.name, SPLITS.index(split)),
+            )
             if audio := _audio_folder(config, split, listed, files):
-                rows += [row | {"path": str(audio / name)} for name, row in listed.items()]
-            else:
+                parts[key] = [row | {"path": str(audio / name)} for name, row in listed.items()]
+            elif key not in parquet:
                 num_without_audio += len(listed)
+    for key in sorted(parquet.keys() - parts.keys()):
+        split = SPLITS[key[1]]
+        parts[key] = [row for path in parquet[key] for row in _parquet_rows(path, split, files)]
+    rows = [row for key in sorted(parts) for row in parts[key]]
     excluded = {"utterances of splits whose audio is not on disk": num_without_audio}
     return make_corpus("fleurs", rows, folder, official=True, excluded=excluded)
 
@@ -62,16 +78,47 @@ def read_list(path: Path, root: Path) -> dict[str, Row]:
                 f"{root}: {origin} is not a FLEURS row (seven cells between tabs, the second "
                 "a .wav name). Download the list again."
             )
-        rows[cells[1]] = {
-            "id": f"{config}/{cells[1].removesuffix('.wav')}",
-            "language": language_of(config),
-            "split": path.stem,
-            "text": cells[2],
-            "variety": config,
-            "gender": cells[-1].lower() if cells[-1].isalpha() else None,
-            "origin": origin,
-        }
+        gender = cells[-1].lower() if cells[-1].isalpha() else None
+        rows[cells[1]] = _row(config, path.stem, cells[1], cells[2], gender) | {"origin": origin}
     return rows
+
+
+def _row(config: str, split: str, name: str, text: str, gender: str | None) -> Row:
+    return {
+        "id": f"{config}/{name.removesuffix('.wav')}",
+        "language": language_of(config),
+        "split": split,
+        "text": text,
+        "variety": config,
+        "gender": gender,
+    }
+
+
+def _parquet_files(root: Path) -> dict[tuple[str, int], list[Path]]:
+    """By language and the split's place in `SPLITS`."""
+    folders = (f for depth in range(3) for f in subfolders(root, depth) if f.name in CONFIGS)
+    found = {}
+    for folder in folders:
+        for number, pattern in enumerate(("train*", "validation*", "test*")):
+            paths = sorted(folder.glob(f"{pattern}.parquet"))
+            if paths and _has_columns(paths[0]):
+                found[folder.name, number] = paths
+    return found
+
+
+def _has_columns(parquet: Path) -> bool:
+    with suppress(pa.ArrowException):
+        return set(pq.read_schema(parquet).names) >= _PARQUET_COLUMNS
+    return True  # the damage is named if the file is needed
+
+
+def _parquet_rows(path: Path, split: str, files: Path) -> Iterator[Row]:
+    config = path.parent.name
+    for number, row in enumerate(hf_rows.read_rows(path, [], files).iter_rows(named=True), 1):
+        name = Path(row["path"] or f"{path.stem}-{number}").name
+        gender = _GENDERS.get(row["gender"], row["gender"])
+        place = {"path": row[hf_rows.AUDIO], "origin": f"{config}/{path.name} row {number}"}
+        yield _row(config, split, name, row["raw_transcription"], gender) | place
 
 
 def unpack(archive: IO[bytes], names: set[str], folder: Path) -> Iterator[Path]:

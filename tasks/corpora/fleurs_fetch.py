@@ -1,22 +1,26 @@
-"""A fixed subset of FLEURS: the first minutes of each of its archives on the Hub."""
+"""A fixed subset of FLEURS: the first minutes of sound in each of its archives on the Hub."""
 
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import huggingface_hub
+import soundfile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from ... import UserError
 from ..._utils.files import atomic, digest, write_json
 from ..._utils.progress import progress, say
+from ..audio.errors import as_audio_error
+from ..audio.sound import has_sound
 from ..manifest import labels
 from ..manifest.corpus import Listing
 from . import fleurs
-from .common import Row, length_seconds, make_corpus, read_state
+from .common import Row, make_corpus, read_state
 
 _REPOSITORY = "google/fleurs"
 REVISION = "70bb2e84b976b7e960aa89f1c648e09c59f894dd"
@@ -48,17 +52,22 @@ def folder_name(name: str, configs: list[str]) -> str:
 
 def fetch(configs: list[str], train_minutes: float, files: Path) -> Listing:
     minutes = {"train": train_minutes, **EVALUATION_MINUTES}
-    rows, num_listed = [], 0
+    rows, num_listed, num_silent = [], 0, 0
     with progress("Fetching FLEURS", len(configs) * sum(minutes.values())) as advance:
         for config in configs:
             folder = files / "fleurs" / REVISION[:12] / config
             for split, split_minutes in minutes.items():
                 listed = _fetch_list(folder, split)
-                names = _fetch_clips(folder, split, set(listed), split_minutes * 60)
+                clip_seconds = _fetch_clips(folder, split, set(listed), split_minutes * 60)
+                names = [name for name, seconds in clip_seconds.items() if seconds]
+                num_silent += len(clip_seconds) - len(names)
                 rows += [listed[name] | {"path": str(folder / split / name)} for name in names]
                 num_listed += len(listed)
                 advance(split_minutes)
-    excluded = {"utterances beyond the fetched minutes": num_listed - len(rows)}
+    excluded = {
+        "utterances beyond the fetched minutes": num_listed - len(rows) - num_silent,
+        "clips without sound": num_silent,
+    }
     return make_corpus("fleurs", rows, _REPOSITORY, official=True, excluded=excluded)
 
 
@@ -75,29 +84,32 @@ def _fetch_list(folder: Path, split: str) -> dict[str, Row]:
         raise
 
 
-def _fetch_clips(folder: Path, split: str, listed: set[str], seconds: float) -> list[str]:
-    """Download an archive's first `seconds` of clips, so that smaller subsets nest in larger."""
-    lengths_path = folder / f"{split}.json"
-    clip_seconds: dict[str, float] = read_state(lengths_path)
-    is_enough = sum(clip_seconds.values()) >= seconds or clip_seconds.keys() == listed
-    if not (is_enough and all((folder / split / name).exists() for name in clip_seconds)):
-        clip_seconds = {}
+def _fetch_clips(folder: Path, split: str, listed: set[str], seconds: float) -> dict[str, float]:
+    """Download an archive's first `seconds` of sound, so that smaller subsets nest in larger."""
+    order_path = folder / f"{split}.json"
+    on_disk = takewhile(Path.exists, (folder / split / name for name in read_state(order_path)))
+    clip_seconds = _first_sound(on_disk, seconds)
+    if sum(clip_seconds.values()) < seconds and clip_seconds.keys() != listed:
         with _download(f"{folder.name}/audio/{split}.tar.gz") as chunks:
             # As a stream, `tarfile` only calls `read(RECORDSIZE)`.
             archive: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
-            for path in fleurs.unpack(archive, listed, folder / split):
-                clip_seconds[path.name] = length_seconds(str(path))
-                if sum(clip_seconds.values()) >= seconds:
-                    break
-        write_json(lengths_path, clip_seconds)
-    names, total_seconds = [], 0.0
-    for name, length in clip_seconds.items():
-        if total_seconds < seconds:
-            names.append(name)
-            total_seconds += length
-    if total_seconds < seconds:
+            clip_seconds = _first_sound(fleurs.unpack(archive, listed, folder / split), seconds)
+        write_json(order_path, clip_seconds)
+    if (total_seconds := sum(clip_seconds.values())) < seconds:
         say(f"FLEURS {folder.name} has only {total_seconds / 60:.1f} minutes of {split} audio.")
-    return names
+    return clip_seconds
+
+
+def _first_sound(paths: Iterable[Path], seconds: float) -> dict[str, float]:
+    """The lengths of the first clips that make up `seconds`; 0 for those without sound."""
+    clip_seconds = {}
+    for path in paths:
+        with as_audio_error(str(path), soundfile.LibsndfileError):
+            wave, rate = soundfile.read(path, dtype="float32")
+        clip_seconds[path.name] = len(wave) / rate if has_sound(wave) else 0.0
+        if sum(clip_seconds.values()) >= seconds:
+            break
+    return clip_seconds
 
 
 @contextmanager

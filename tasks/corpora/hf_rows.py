@@ -22,6 +22,7 @@ from ..._utils.files import atomic, digest
 from ..._utils.progress import progress
 from .. import audio
 from ..manifest.spelling import split_in_name
+from . import shards
 from .common import file_stamp, files_under, subfolders
 from .output import write_once
 
@@ -71,7 +72,7 @@ def _cached_rows(source: Path | str, config: str | None, files: Path) -> pl.Data
             if all(Path(path).exists() for path in rows[AUDIO].drop_nulls()):
                 return rows
         try:
-            tables = [_part_rows(part, source, files) for part in _parts(source, config)]
+            tables = [_part_rows(part, source, files) for part in _parts(source, config, files)]
         except pa.ArrowException as error:
             raise UserError(f"Cannot read {source} ({error}). Copy it again.") from error
         rows = pl.concat(tables, how="diagonal")
@@ -89,7 +90,8 @@ def _is_saved(path: Path) -> bool:
 def _data_files(source: Path) -> list[Path]:
     suffix = ".arrow" if _is_saved(source) else ".parquet"
     found = [source] if source.is_file() else files_under(source, frozenset({suffix}))
-    return sorted(map(Path, found))
+    paths = sorted(map(Path, found))
+    return paths if paths and is_local_dataset(source) else shards.shard_files(source) or paths
 
 
 def _holds_audio(parquet: Path) -> bool:
@@ -109,9 +111,9 @@ def _audio_columns(schema: pa.Schema) -> list[str]:
     return ["audio"] if "audio" in names else names
 
 
-def _parts(source: Path | str, config: str | None) -> Iterator[_Part]:
+def _parts(source: Path | str, config: str | None, files: Path) -> Iterator[_Part]:
     if isinstance(source, Path) and not _is_saved(source):
-        yield from _parquet_parts(source, config)
+        yield from _file_parts(source, config, files)
         return
     import datasets
     from datasets.exceptions import DatasetsError
@@ -138,10 +140,13 @@ def _parts(source: Path | str, config: str | None) -> Iterator[_Part]:
         yield _Part(config, str(split), dataset.features.arrow_schema, len(dataset), batches)
 
 
-def _parquet_parts(source: Path, config: str | None) -> Iterator[_Part]:
-    """Files are `[<config>/]<split>[-00000-of-00001].parquet` or `[<config>/]<split>/*`."""
+def _file_parts(source: Path, config: str | None, files: Path) -> Iterator[_Part]:
+    """Files are `[<config>/]<split>[-00000-of-00001].parquet` or `[<config>/]<split>/*`.
+
+    WebDataset shards are named in the same way.
+    """
     places = {
-        path: [*path.relative_to(source).parts[:-1], _SHARD.sub("", path.stem)]
+        path: [*path.relative_to(source).parts[:-1], _unnumbered(path)]
         for path in _data_files(source)
     }
     has_splits = any(split_in_name(name) for names in places.values() for name in names)
@@ -153,7 +158,12 @@ def _parquet_parts(source: Path, config: str | None) -> Iterator[_Part]:
         folders = (name for name in reversed(names[:-1]) if name not in (split, "data"))
         file_config = next(folders, None)
         found.add(file_config)
-        if config in (None, file_config):
+        if config not in (None, file_config):
+            continue
+        if shards.SUFFIX.search(path.name):
+            table = shards.shard_table(path, files)
+            yield _Part(file_config, split, table.schema, len(table), table.to_batches())
+        else:
             with pq.ParquetFile(path) as file:
                 batches = file.iter_batches(_BATCH_ROWS)
                 yield _Part(file_config, split, file.schema_arrow, file.metadata.num_rows, batches)
@@ -161,6 +171,11 @@ def _parquet_parts(source: Path, config: str | None) -> Iterator[_Part]:
         raise UserError(f"{source} holds no Parquet files and no saved dataset. Check the path.")
     if config and config not in found:
         raise UserError.unknown(f"config of {source}", config, filter(None, found))
+
+
+def _unnumbered(path: Path) -> str:
+    name, is_shard = shards.SUFFIX.subn("", path.name)
+    return name if is_shard else _SHARD.sub("", path.stem)
 
 
 def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:

@@ -1,23 +1,22 @@
 """Kaldi data folders: one, or one for each split."""
 
+import functools
 import re
 from collections import Counter
 from os.path import expanduser
 from pathlib import Path
-from typing import NamedTuple
 
 from ... import UserError
+from .. import audio
+from ..audio.paths import per_file, split_channel
+from ..manifest import labels
 from ..manifest.corpus import Listing
 from . import pipes
-from .common import Row, folders_containing, make_corpus, numbered_lines, split_names
+from .common import Row, folders_containing, make_corpus, split_names
+from .kaldi_tables import Line, Table, add_labels, read_table, refuse
 
 LAYOUT = "wav.scp and utt2lang, directly or in a folder for each split"
 _LANGUAGE_TAG = re.compile(r"\[([\w-]+)\]\s*(.*)")
-
-
-class _Line(NamedTuple):
-    rest: str
-    origin: str
 
 
 def fits(folder: Path) -> bool:
@@ -35,98 +34,84 @@ def read(folder: Path, files: Path) -> Listing:
     splits = split_names((part.name for part in parts), folder)
     rows: list[Row] = []
     excluded: Counter[str] = Counter()
+    notes: list[str] = []
     for part in parts:
         if part.name in splits:
-            rows += [row | {"split": splits[part.name]} for row in _rows(part, folder, excluded)]
+            own = _rows(part, folder, excluded, notes)
+            rows += [row | {"split": splits[part.name] or row.get("split")} for row in own]
         else:
             excluded["further training folders"] += 1
-    return make_corpus(folder.name, rows, folder, excluded=excluded)
+    return make_corpus(folder.name, rows, folder, excluded=excluded, notes=notes)
 
 
 def _data_folders(root: Path) -> list[Path]:
     return folders_containing(root, ["wav.scp"], max_depth=2)
 
 
-def _rows(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:
-    tables = {
-        name: _read_table(folder / name, root) if (folder / name).is_file() else {}
-        for name in ("wav.scp", "segments", "utt2lang", "utt2spk", "text")
-    }
-    paths = _audio_paths(tables["wav.scp"], folder)
-    if tables["segments"]:
-        rows = _segment_rows(tables["segments"], paths)
+def _rows(folder: Path, root: Path, excluded: Counter[str], notes: list[str]) -> list[Row]:
+    scp, segments, texts = (read_table(folder / n, root) for n in ("wav.scp", "segments", "text"))
+    paths = _audio_paths(scp, folder, root)
+    if segments:
+        rows = _segment_rows(segments, scp, paths)
     else:
         rows = [
-            {"id": key, "path": paths[key], "origin": line.origin}
-            for key, line in tables["wav.scp"].items()
+            {"id": key, "path": paths[key], "origin": line.origin, "recording": key}
+            for key, line in scp.items()
         ]
-    for name, column in (("utt2lang", "language"), ("utt2spk", "speaker")):
-        _check_labels(tables[name], rows, name)
-        for row in rows if tables[name] else ():
-            row[column] = tables[name][row["id"]].rest
+    recordings = [row.pop("recording") for row in rows]
+    excluded["recordings with no segments"] += len(scp.keys() - recordings)
+    tables = add_labels(rows, recordings, folder, root, excluded)
     for row in rows:
-        if line := tables["text"].get(row["id"]):
+        if line := texts.get(row["id"]):
             row["text"] = line.rest
+        if "language" in tables:
+            continue
         # ESPnet's multilingual recipes have no utt2lang, and start each text with a tag.
-        if "language" not in row:
-            if not (tagged := _LANGUAGE_TAG.fullmatch(row.get("text", ""))):
-                raise UserError(
-                    f"{folder} has no utt2lang. Add it, with a line 'utterance language' for "
-                    "each utterance."
-                )
+        if tagged := _LANGUAGE_TAG.fullmatch(row.get("text") or ""):
             row["language"], row["text"] = tagged.groups()
-    excluded["utterances of utt2lang with no audio"] += len(
-        tables["utt2lang"].keys() - {row["id"] for row in rows}
-    )
+        elif not tables.keys() - {"speaker", "gender"}:
+            raise UserError(
+                f"{folder} has no utt2lang. Add it, with a line 'utterance language' for "
+                "each utterance."
+            )
+    place = folder.relative_to(root)
+    if "speaker" in tables and (repeated := _what_speakers_repeat(rows)):
+        rows = [row | {"speaker": None} for row in rows]
+        notes.append(
+            f"{place / tables['speaker'][0]} only repeats {repeated}, so it names no speakers."
+        )
+    notes += [
+        f"{place / file.name} is not read: spans come from segments, and speakers from utt2spk."
+        for file in sorted([*folder.glob("*rttm"), *folder.glob("*stm")])
+    ]
     return rows
 
 
-def _read_table(path: Path, root: Path) -> dict[str, _Line]:
-    table: dict[str, _Line] = {}
-    for origin, line in numbered_lines(path, root):
-        key, *rest = line.split(maxsplit=1)
-        if key in table:
-            raise UserError(
-                f"{origin} repeats '{key}' of {table[key].origin}. Delete one of the two."
-            )
-        table[key] = _Line("".join(rest).strip(), origin)
-    return table
+def _what_speakers_repeat(rows: list[Row]) -> str | None:
+    """Kaldi's scripts need a utt2spk, so recipes without speakers fill it with something else."""
+    if all(row["speaker"] == row["id"] for row in rows):
+        return "the utterances' ids"
+    pairs = {(row["speaker"], row.get("language") or "") for row in rows}
+    is_copy = all(len({labels.standard(x) or x.casefold() for x in pair}) == 1 for pair in pairs)
+    return "the languages" if is_copy else None
 
 
-def _refuse(lines: list[_Line], fault: str, next_step: str) -> None:
-    if lines:
-        items = [f"{line.origin}: {line.rest[:200]}" for line in lines]
-        raise UserError.listing(fault, items, next_step)
-
-
-def _check_labels(table: dict[str, _Line], rows: list[Row], name: str) -> None:
-    _refuse(
-        [line for line in table.values() if len(line.rest.split()) != 1],
-        f"These lines of {name} are not an utterance and one label",
-        "Put a space between the two, and none inside the label.",
-    )
-    _refuse(
-        [_Line(row["id"], row["origin"]) for row in rows if table and row["id"] not in table],
-        f"These utterances are not in {name}",
-        "Add them there, or delete them here.",
-    )
-
-
-def _audio_paths(scp: dict[str, _Line], folder: Path) -> dict[str, str]:
+def _audio_paths(scp: Table, folder: Path, root: Path) -> dict[str, str]:
     inputs = {key: found for key, line in scp.items() if (found := _input(line.rest))}
-    _refuse(
+    refuse(
         [line for key, line in scp.items() if key not in inputs],
         "These entries do not name an audio file to be used as it is",
         pipes.NEXT_STEP,
     )
     base = pipes.recipe_folder(folder, (found.path for found in inputs.values()))
-    paths = {key: str(base / expanduser(found.path)) for key, found in inputs.items()}  # noqa: PTH111
-    one_channel = (key for key, found in inputs.items() if found.one_channel)
-    _refuse(
-        [scp[key] for key in one_channel if pipes.has_several_channels(paths[key])],
-        "These entries pick one of several channels, and lidbench would mix them all",
-        "Write each channel to a file of its own, and list those.",
-    )
+    sides, paths = _sides(read_table(folder / "reco2file_and_channel", root)), {}
+    for key, found in inputs.items():
+        path = str(base / expanduser(found.path))  # noqa: PTH111
+        if found.side:
+            path = _with_channel(path, found.side - 1)
+        elif key in sides and _has_choice(path, scp[key]):
+            path = audio.with_channel(path, sides[key])
+        paths[key] = path
     return paths
 
 
@@ -137,25 +122,81 @@ def _input(entry: str) -> pipes.Input | None:
     return pipes.Input(entry.strip("\"'")) if entry and not is_archive_offset else None
 
 
-def _segment_rows(segments: dict[str, _Line], paths: dict[str, str]) -> list[Row]:
-    fields = {key: line.rest.split() for key, line in segments.items()}
-    _refuse(
-        [segments[key] for key, found in fields.items() if len(found) != 3],
-        "These lines are not 'utterance recording start end'",
-        "Give these four fields, with spaces between them.",
+def _sides(table: Table) -> dict[str, int]:
+    """Each recording's channel. A table that gives them all the first is there only for scoring."""
+    names = {key: ["", *line.rest.split()][-1] for key, line in table.items()}
+    first_number = 0 if "0" in names.values() else 1
+    sides = {key: _channel(name, first_number) for key, name in names.items()}
+    if len(set(names.values())) < 2 and not any(sides.values()):
+        return {}
+    refuse(
+        [table[key] for key, side in sides.items() if side is None],
+        "These lines do not end in a channel",
+        "Write 'recording file A' or 'recording file B'.",
     )
-    _refuse(
+    return {key: side or 0 for key, side in sides.items()}
+
+
+def _channel(name: str, first_number: int) -> int | None:
+    if re.fullmatch(r"[0-9]{1,3}", name):
+        return int(name) - first_number
+    return {"A": 0, "B": 1}.get(name.upper())
+
+
+@per_file
+def _is_mono(path: str) -> bool:
+    try:
+        return audio.num_channels(path) == 1
+    except audio.AudioError:
+        return False  # reported with all other unreadable audio, when that is indexed
+
+
+def _has_choice(path: str, entry: Line) -> bool:
+    """Whether an entry of wav.scp gives several channels."""
+    is_mixed = entry.rest.endswith("|") and pipes.makes_mono(entry.rest)
+    return split_channel(path)[1] is None and not is_mixed and not _is_mono(path)
+
+
+def _with_channel(path: str, channel: int) -> str:
+    return path if channel == 0 and _is_mono(path) else audio.with_channel(path, channel)
+
+
+def _segment_rows(segments: Table, scp: Table, paths: dict[str, str]) -> list[Row]:
+    fields = {key: line.rest.split() for key, line in segments.items()}
+    refuse(
+        [segments[key] for key, found in fields.items() if len(found) not in (3, 4)],
+        "These lines are not 'utterance recording start end'",
+        "Give these four fields, and at most a channel, with spaces between them.",
+    )
+    refuse(
         [segments[key] for key, found in fields.items() if found[0] not in paths],
         "The recordings of these segments are not in wav.scp",
         "Add them there, or delete the segments.",
     )
-    return [
+
+    @functools.cache
+    def path_of(recording: str, name: str | None = None) -> str | None:
+        path = paths[recording]
+        if name is None or (channel := _channel(name, 0)) is None:
+            return path if name is None else None
+        if _has_choice(path, scp[recording]):
+            return audio.with_channel(path, channel)
+        return path if channel in (0, split_channel(path)[1]) else None
+
+    rows = [
         {
             "id": key,
-            "path": paths[recording],
+            "path": path_of(recording, *channel),
             "start": start,
             "end": None if re.fullmatch(r"-1(\.0*)?", end) else end,
             "origin": segments[key].origin,
+            "recording": recording,
         }
-        for key, (recording, start, end) in fields.items()
+        for key, (recording, start, end, *channel) in fields.items()
     ]
+    refuse(
+        [segments[row["id"]] for row in rows if row["path"] is None],
+        "The last field of these segments is no channel of what wav.scp gives",
+        "Count channels from 0, or delete the field.",
+    )
+    return rows

@@ -18,14 +18,16 @@ from ..manifest.roles import Choices
 
 CORPORA = (
     *("slingua", "voxlingua107", "ml-superb", "ml-superb2", "fleurs", "commonvoice"),
-    *("jamendolyrics", "kaldi", "lhotse", "folders", "hf"),
+    *("jamendolyrics", "kaldi", "lhotse", "folders", "hf", "webdataset"),
 )
 MANIFEST_NAMES = tuple(f"manifest.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet"))
 _HF_PREFIX = "hf:"
-_FILE_LAYOUTS = ("lhotse", "hf")
-# ML-SUPERB 2 is a Hugging Face dataset, told from others by its rows. Many corpora are also a
-# folder per language, so that layout is tried last.
-_DISTINCT_LAYOUTS = tuple(name for name in CORPORA if name not in ("ml-superb2", "folders"))
+_FILE_LAYOUTS = ("lhotse", "hf", "webdataset")
+_TOOLKITS = ("kaldi", "lhotse")
+# Many corpora are also a folder per language, or keep their archives, so these are tried last.
+_LAST_LAYOUTS = ("folders", "webdataset")
+# ML-SUPERB 2 is a Hugging Face dataset, told from others by its rows.
+_DISTINCT_LAYOUTS = tuple(name for name in CORPORA if name not in ("ml-superb2", *_LAST_LAYOUTS))
 
 
 @contextmanager
@@ -46,18 +48,21 @@ def recognise(source: str) -> str:
     if _manifests(path):
         return "manifest"
     fitting = [name for name in _DISTINCT_LAYOUTS if _fits(name, path)]
+    if set(fitting) - {"hf", *_TOOLKITS}:  # publishers put a Parquet copy beside their own files
+        fitting = [name for name in fitting if name != "hf"]
     if len(fitting) > 1:
         raise UserError(
             f"{source} fits several layouts: {', '.join(fitting)}. Choose one with "
             f"`lidbench data prepare {fitting[0]} SOURCE --out DIR` and use that folder."
         )
-    if not fitting and not _fits("folders", path):
+    last = (name for name in _LAST_LAYOUTS if _fits(name, path))
+    if not (layout := fitting[0] if fitting else next(last, None)):
         raise UserError(
             f"{source} holds no manifest.csv, and its files are in no known layout "
             f"({', '.join(CORPORA)}). Name the corpus's top folder, with its archives unpacked, "
             "or sort the audio into a folder for each language."
         )
-    return fitting[0] if fitting else "folders"
+    return layout
 
 
 def check_layout(corpus: str, source: str) -> str:

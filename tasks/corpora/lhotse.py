@@ -1,128 +1,219 @@
-"""Lhotse cuts: one file, or a folder with a file for each split. A supervision is a clip."""
+"""Lhotse cuts, or recordings with supervisions, for one split or more. A supervision is a clip."""
 
-import gzip
-import json
-import re
-import zlib
+import functools
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+import soundfile
 
 from ... import UserError
+from ..._utils.files import atomic, digest
+from ..._utils.wording import some
+from .. import audio
+from ..audio.paths import file_of
 from ..manifest.corpus import Listing
+from ..manifest.roles import find_roles
+from ..manifest.spelling import split_in_name
 from . import pipes
-from .common import Row, make_corpus, split_names
+from .common import Row, file_stamp, make_corpus, split_names
+from .lhotse_files import Manifest, Record, manifest_at, manifests_in, records
 
-LAYOUT = "files named like cuts_train.jsonl.gz"
-_SUFFIX = r"\.jsonl(\.gz)?$"
+LAYOUT = "files named like cuts_train.jsonl.gz, or recordings_train and supervisions_train"
+_LABELS = ("language", "speaker", "text", "gender", "source", "split")
 
 
 def fits(path: Path) -> bool:
-    if path.is_dir():
-        return bool(_cut_files(path))
-    if not re.search(_SUFFIX, path.name):
-        return False
-    _, first_line = next(_lines(path), ("", b""))
-    return re.search(rb'"type":\s*"\w*Cut"', first_line) is not None
+    return bool(manifests_in(path) if path.is_dir() else manifest_at(path))
 
 
 def read(path: Path, files: Path) -> Listing:
-    parts = {file: _part_name(file) for file in (_cut_files(path) if path.is_dir() else [path])}
-    splits = split_names(set(parts.values()), path)
+    folder = path if path.is_dir() else path.parent
+    found = manifests_in(folder)
+    chosen, unread = _choose(found, None if path.is_dir() else manifest_at(path))
+    if not chosen:
+        raise UserError(
+            f"{path} has Lhotse recordings, but no supervisions or cuts to give their languages. "
+            "Put those beside them."
+        )
+    splits = split_names({manifest.part for manifest in chosen}, path)
     rows: list[Row] = []
     excluded: Counter[str] = Counter()
-    for file, part in parts.items():
-        if part in splits:
-            rows += [row | {"split": splits[part]} for row in _file_rows(file, excluded)]
-        else:
-            excluded["further files of training cuts"] += 1
-    name = path.name if path.is_dir() else path.parent.name
-    return make_corpus(name, rows, path, excluded=excluded)
+    for manifest in chosen:
+        if manifest.part not in splits:
+            excluded[f"further files of training {manifest.kind}"] += 1
+            continue
+        cuts = records(manifest.file)
+        if manifest.kind == "supervisions":
+            cuts = _as_cuts(manifest, found, excluded)
+        own = _rows(cuts, manifest.file.parent, files, excluded)
+        rows += [row | {"split": splits[manifest.part] or row.get("split")} for row in own]
+    names = [manifest.file.name for manifest in unread]
+    notes = [f"The cuts were read, and not {some(names)} beside them."] if names else []
+    return make_corpus(folder.name, rows, path, excluded=excluded, notes=notes)
 
 
-def _cut_files(folder: Path) -> list[Path]:
-    return sorted(f for f in folder.glob("*cuts*") if re.match(rf"[^.].*{_SUFFIX}", f.name))
+def _choose(found: list[Manifest], named: Manifest | None) -> tuple[list[Manifest], list[Manifest]]:
+    """What to read, and the supervisions that are passed over because their split has cuts."""
+    supervisions = [manifest for manifest in found if manifest.kind == "supervisions"]
+    if named:
+        own = [manifest for manifest in supervisions if manifest.stem == named.stem]
+        return own if named.kind == "recordings" else [named], []
+    cuts = [manifest for manifest in found if manifest.kind == "cuts"]
+    with_cuts = {split_in_name(manifest.part) for manifest in cuts}
+    if with_cuts == {None}:
+        return cuts, supervisions
+    unread = [m for m in supervisions if cuts and split_in_name(m.part) in (*with_cuts, None)]
+    return cuts + [manifest for manifest in supervisions if manifest not in unread], unread
 
 
-def _part_name(file: Path) -> str:
-    """`train` for `cuts_train`, `fleurs-de_cuts_train`, `train_cuts` and `cuts_train.000001`."""
-    stem = re.sub(rf"(\.\d+)?{_SUFFIX}", "", file.name)
-    before, _, after = stem.partition("cuts")
-    return after.strip("._-") or before.strip("._-")
-
-
-def _lines(file: Path) -> Iterator[tuple[str, bytes]]:
+@contextmanager
+def _expecting(what: str, origin: str) -> Iterator[None]:
     try:
-        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield f"{file.name} line {number}", line
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {file} ({error}). Write or copy it again.") from error
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{origin} is not a Lhotse {what} ({error!r}). Write the file again with to_file."
+        ) from error
 
 
-def _file_rows(file: Path, excluded: Counter[str]) -> list[Row]:
+def _as_cuts(
+    supervisions: Manifest, found: list[Manifest], excluded: Counter[str]
+) -> Iterator[tuple[str, Record]]:
+    """Each supervision in a cut of its whole recording."""
+    listing = [manifest for manifest in found if manifest.kind == "recordings"]
+    own = [manifest for manifest in listing if manifest.stem == supervisions.stem]
+    recordings, used = {}, set()
+    for origin, recording in (item for m in own or listing for item in records(m.file)):
+        with _expecting("recording", origin):
+            if recordings.setdefault(recording["id"], recording) != recording:
+                raise UserError(f"{origin} repeats the id '{recording['id']}'. Rename one.")
+    for origin, supervision in records(supervisions.file):
+        with _expecting("supervision", origin):
+            if (recording := recordings.get(supervision["recording_id"])) is None:
+                raise UserError(
+                    f"{origin}: no recordings file beside it has '{supervision['recording_id']}'. "
+                    "Put that file there, or write cuts and name those."
+                )
+            used.add(recording["id"])
+            cut = {"id": supervision["id"], "start": 0, "duration": recording["duration"]}
+        yield origin, cut | {"recording": recording, "supervisions": [supervision]}
+    excluded["recordings with no supervision"] += len(recordings) - len(used) if own else 0
+
+
+def _rows(
+    cuts: Iterator[tuple[str, Record]], folder: Path, files: Path, excluded: Counter[str]
+) -> list[Row]:
     rows = []
-    for origin, line in _lines(file):
-        try:
-            cut = json.loads(line)
+    for origin, cut in cuts:
+        with _expecting("cut with its recording", origin):
             if reason := _exclusion_reason(cut):
                 excluded[reason] += 1
             else:
                 rows += _cut_rows(cut, origin)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{origin} is not a Lhotse cut with its recording ({error!r}). "
-                "Write the cuts again with CutSet.to_file."
-            ) from error
-    base = pipes.recipe_folder(file.parent, (row["path"] for row in rows))
-    return [row | {"path": str(base / row["path"])} for row in rows]
+    base = pipes.recipe_folder(folder, (row["path"][0] for row in rows))
+    path_of = functools.cache(lambda paths: _one_file([str(base / p) for p in paths], files))
+    return [row | {"path": path_of(row["path"])} for row in rows]
 
 
-def _exclusion_reason(cut: dict[str, Any]) -> str | None:
+def _exclusion_reason(cut: Record) -> str | None:
     if cut.get("type") in ("MixedCut", "PaddingCut"):
         return "mixed or padding cuts"
     if any(step["name"] != "Resample" for step in cut["recording"].get("transforms") or ()):
         return "cuts of perturbed recordings"
-    return None if cut.get("supervisions") else "cuts with no supervision"
+    is_labelled = cut.get("supervisions") or _labels(cut, cut["recording"])["language"]
+    return None if is_labelled else "cuts with no supervision"
 
 
-def _cut_rows(cut: dict[str, Any], origin: str) -> list[Row]:
-    path, supervisions = _audio_path(cut, origin), cut["supervisions"]
+def _cut_rows(cut: Record, origin: str) -> list[Row]:
+    supervisions = cut.get("supervisions") or [{"start": 0, "duration": cut["duration"]}]
     rows = []
     for supervision in supervisions:
         # A supervision's times start at its cut, and may reach outside it.
         start = max(0, supervision["start"])
         end = min(cut["duration"], supervision["start"] + supervision["duration"])
+        own, all_channels = _channels(supervision), _channels(cut)
         rows.append(
             {
                 "id": cut["id"] if len(supervisions) == 1 else f"{cut['id']}/{supervision['id']}",
-                "path": path,
+                "path": _paths(cut["recording"], own & all_channels or own or all_channels, origin),
                 "start": round(float(cut["start"] + start), 8),
                 "end": round(float(cut["start"] + end), 8),
                 "origin": origin,
             }
-            | {name: supervision.get(name) for name in ("language", "speaker", "text", "gender")}
+            | _labels(supervision, cut, cut["recording"])
         )
     return rows
 
 
-def _audio_path(cut: dict[str, Any], origin: str) -> str:
-    channel = cut["channel"]
-    channels = set(channel) if isinstance(channel, list) else {channel}
-    source = next((s for s in cut["recording"]["sources"] if set(s["channels"]) == channels), None)
-    if source is None:
+def _labels(*holders: Record) -> Row:
+    """The standard fields and the plain `custom` ones, each from the first holder that has it."""
+    labels: Row = dict.fromkeys(_LABELS[:4])
+    for holder in holders:
+        standard = ((name, holder.get(name)) for name in _LABELS[:4])
+        for name, value in (*standard, *(holder.get("custom") or {}).items()):
+            if isinstance(value, str | int | float) and value != "":
+                role = _role(name)
+                is_free = role in _LABELS and labels.get(role) is None
+                column = role if role and is_free else f"{name}_" if role else name
+                if labels.get(column) is None:
+                    labels[column] = str(value)
+    return labels
+
+
+@functools.cache
+def _role(name: str) -> str | None:
+    return name if name == "origin" else next(iter(find_roles([name], {})), None)
+
+
+def _channels(holder: Record) -> set[int]:
+    channel = holder.get("channel")
+    return set(channel if isinstance(channel, list) else [] if channel is None else [channel])
+
+
+def _paths(recording: Record, channels: set[int], origin: str) -> tuple[str, ...]:
+    """The files, or channels of files, that hold these channels. No channels means all."""
+    channels = channels or {n for source in recording["sources"] for n in source["channels"]}
+    paths, missing = [], set(channels)
+    for source in recording["sources"]:
+        held = source["channels"]
+        wanted = [n for n, channel in enumerate(held) if channel in channels]
+        missing -= set(held)
+        if wanted and (len(held) == 1 or set(held) == channels):
+            paths.append(_source_path(source, origin))
+        else:
+            paths += [audio.with_channel(_source_path(source, origin), n) for n in wanted]
+    if missing or not paths:
         raise UserError(
-            f"{origin}: the cut's channels are not those of one file, and lidbench reads whole "
-            "files mixed to mono. Write the cuts' audio out with CutSet.save_audios."
+            f"{origin}: the recording lacks the channels {sorted(missing)}. Correct its 'channel'."
         )
+    return tuple(paths)
+
+
+def _source_path(source: Record, origin: str) -> str:
     if source["type"] == "file":
-        return source["source"]
-    found = pipes.command_input(source["source"]) if source["type"] == "command" else None
-    if found and not (found.one_channel and pipes.has_several_channels(found.path)):
-        return found.path
+        return str(source["source"])
+    if source["type"] == "command" and (found := pipes.command_input(source["source"])):
+        return audio.with_channel(found.path, found.side - 1) if found.side else found.path
     raise UserError(
         f"{origin}: the audio is a '{source['type']}' source, not a file to be used as it is. "
         f"{pipes.NEXT_STEP} CutSet.save_audios does so."
     )
+
+
+def _one_file(paths: list[str], files: Path) -> str:
+    """The only path, or else a file that holds the mean of them all."""
+    if len(paths) == 1:
+        return paths[0]
+    stamps = [file_stamp(Path(file_of(path))) for path in paths]
+    mix = files / "lhotse" / f"{digest([paths, stamps])}.flac"
+    if not mix.exists():
+        total = np.zeros(0, np.float32)
+        for wave in map(audio.read, paths):
+            total = np.pad(total, (0, max(0, len(wave) - len(total))))
+            total[: len(wave)] += wave / len(paths)
+        with atomic(mix) as scratch:
+            soundfile.write(scratch, total.clip(-1, 1), audio.SAMPLE_RATE, "PCM_24", format="FLAC")
+    return str(mix)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import soundfile
+from ..audio.paths import file_of
 
 
 class _Program(NamedTuple):
@@ -16,19 +16,24 @@ class _Program(NamedTuple):
     flags: str
     options: str
     """Those that take a value."""
+    pick: str = ""
+    """An option with a value that keeps one channel: `side` counted from 1, or `index` from 0."""
 
 
 _PROGRAMS = {
     "sox": _Program(
         r"-[DGqRVsuLB]\d?|--no-dither|--ignore-length",
         r"-[tcrbe]|--(type|channels|rate|bits|encoding)|rate|channels",
+        r"remix (?:(?P<side>[1-9]\d?)|-)",
     ),
     "ffmpeg": _Program(
         r"-(i|y|vn|nostdin|nostats|hide_banner|bitexact)",
         r"-(f|ar|ac|ab|acodec|c:a|b:a|codec:a|sample_fmt|v|loglevel|threads)",
+        r"(?:-map_channel 0\.0\.|-(?:af|filter:a|filter_complex) "
+        r"(?:pan=(?:mono|1c) ?\| ?(?:c0|FC) ?= ?c?|channelmap=(?:map=)?))(?P<index>\d\d?|FL|FR)",
     ),
     "flac": _Program(r"-[cdsf]+|--(stdout|decode|silent|totally-silent|force)", ""),
-    "sph2pipe": _Program(r"-[pua]", r"-[fc]"),
+    "sph2pipe": _Program(r"-[pua]", r"-f", r"-c (?P<side>[12])"),
     "cat": _Program("", ""),
 }
 _STANDARD_STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
@@ -40,8 +45,8 @@ NEXT_STEP = (
 
 class Input(NamedTuple):
     path: str
-    one_channel: bool = False
-    """A single channel is meant, which is the whole file only if that is mono."""
+    side: int = 0
+    """The one channel that is kept, counted from 1 as sox does; 0 if none is picked."""
 
 
 def command_input(command: str) -> Input | None:
@@ -60,41 +65,56 @@ def command_input(command: str) -> Input | None:
                 stages[-1].append(word)
     except ValueError:  # an open quote
         return None
-    operands = [_operands(stage) for stage in stages]
-    first = operands[0]
-    if not first or len(first) > 1 or any(later != [] for later in operands[1:]):
+    parsed = [found for stage in stages if (found := _parse(stage))]
+    if [len(operands) for operands, _ in parsed] != [1] + [0] * (len(stages) - 1):
         return None
-    return Input(first[0], Path(stages[0][0]).name == "sph2pipe" and "-c" in stages[0])
+    side, is_mono = 0, False
+    for stage, (_, sides) in zip(stages, parsed, strict=True):
+        if len(sides) > 1 or (is_mono and sides not in ([], [1])):
+            return None
+        side = side if is_mono else sum(sides)
+        is_mono = is_mono or bool(sides) or makes_mono(" ".join(stage))
+    return Input(parsed[0][0][0], side)
 
 
-def _operands(words: list[str]) -> list[str] | None:
-    """What is left of a command without its harmless arguments; None if any is unknown."""
+def makes_mono(command: str) -> bool:
+    """Whether a command that picks no channel mixes them all."""
+    return re.search(r"\s((-a?c|(--)?channels)\s*1|remix\s+-)(\s|\||$)", command) is not None
+
+
+def _parse(words: list[str]) -> tuple[list[str], list[int]] | None:
+    """A command's operands and the sides that it picks; None if any argument is unknown."""
     program = _PROGRAMS.get(Path(words[0]).name) if words else None
     if program is None:
         return None
-    operands, arguments = [], iter(words[1:])
-    for word in arguments:
+    operands, sides, arguments = [], [], words[:0:-1]
+    while arguments:
+        word = arguments.pop()
         if word in _STANDARD_STREAMS or re.fullmatch(program.flags, word):
             continue
-        if re.fullmatch(program.options, word):
-            next(arguments, None)
-        elif not word.startswith("-"):
-            operands.append(word)
-        elif not (re.fullmatch(program.options, word[:2]) and word[2:3].isdigit()):  # as in -r16k
+        if re.match(r"-[a-z]\d", word):  # as in -r16k
+            word, arguments = word[:2], [*arguments, word[2:]]
+        if arguments and (pick := re.fullmatch(program.pick, f"{word} {arguments[-1]}")):
+            sides += [_side(name, value) for name, value in pick.groupdict().items() if value]
+            del arguments[-1]
+        elif re.fullmatch(program.options, word):
+            del arguments[-1:]
+        elif word.startswith("-"):
             return None
-    return operands
+        else:
+            operands.append(word)
+    return operands, sides
 
 
-def has_several_channels(path: str) -> bool:
-    try:
-        return soundfile.info(path).channels > 1
-    except soundfile.LibsndfileError:
-        return False  # reported with all other unreadable audio, when that is indexed
+def _side(group: str, value: str) -> int:
+    return {"FL": 1, "FR": 2}.get(value) or int(value) + (group == "index")
 
 
 def recipe_folder(list_folder: Path, paths: Iterable[str]) -> Path:
     """The folder that relative paths start at: the list's own, or one of the three above it."""
     relative = [path for path in paths if not path.startswith(("/", "~"))][:20]
     candidates = (list_folder, *list_folder.parents[:3])
-    holding = (f for f in candidates if any(os.path.lexists(f / path) for path in relative))
+    holding = (
+        f for f in candidates if any(os.path.lexists(f / file_of(path)) for path in relative)
+    )
     return next(holding, list_folder)

@@ -33,8 +33,14 @@ def read(folder: Path, files: Path) -> Listing:
     )
     named = clips.filter(pl.col("speaker").is_not_null())
     official = "test" in named["split"]
-    excluded = {"audio files not named like VoxLingua107's": len(clips) - len(named)}
-    table = named if official else named.drop("split")
+    stem = pl.col("id").str.extract(r"([^/]*)$")
+    in_dev = stem.is_in(stem.filter(pl.col("split") == "test").implode())
+    kept = named.remove(in_dev & (pl.col("split") == "train"))
+    excluded = {
+        "audio files not named like VoxLingua107's": len(clips) - len(named),
+        "training files that are also in dev": len(named) - len(kept),
+    }
+    table = kept if official else kept.drop("split")
     return make_corpus("voxlingua107", table, folder, official, excluded)
 
 

@@ -7,6 +7,7 @@ import string
 import unicodedata
 from pathlib import Path
 
+import polars as pl
 import pytest
 from helpers import SHARED_CORPORA, needs_shared
 
@@ -34,6 +35,21 @@ def test_voxlingua_dev_is_the_test_set(put, source, train):
     ]
     assert list(corpus.excluded.values()) == [1]
     assert open_corpus(str(source / "dev")).clips["split"].to_list() == ["test"]
+
+
+def test_voxlingua_dev_files_are_dropped_from_train(put, source):
+    for name in ("en/A", "en/B", "de/C", "dev/en/A", "dev/nl/C"):
+        put(f"{name}A42eBNqp2Q{VOX_NAME}")
+    corpus = open_corpus(str(source))
+    assert corpus.clips.filter(split="train")["speaker"].to_list() == ["BA42eBNqp2Q"]
+    assert len(corpus.clips.filter(split="test")) == 2
+    assert corpus.excluded == {"training files that are also in dev": 2}
+
+
+def test_a_publishers_layout_outranks_a_packed_copy(put, source):
+    clip = put(f"en/0A42eBNqp2Q{VOX_NAME}")
+    pl.DataFrame({"audio": [clip.read_bytes()]}).write_parquet(source / "train.parquet")
+    assert open_corpus(str(source)).clips["path"].to_list() == [str(clip)]
 
 
 def test_voxlingua_without_dev_leaves_the_splits_to_be_made(put, source):

@@ -25,7 +25,7 @@ from lidbench.tasks.corpora.pipes import command_input
     ],
 )
 def test_a_plain_conversion_gives_its_file(command):
-    assert command_input(command) == ("my dir/a#1.wav", False)
+    assert command_input(command) == ("my dir/a#1.wav", 0)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,9 @@ def test_a_plain_conversion_gives_its_file(command):
     [
         "sox a.wav -t wav - speed 0.9 |",
         "sox a.wav -t wav - | sox -t wav - -t wav - trim 0 3 |",
+        "sox a.wav -t wav - remix 2 1 |",
+        "sox a.wav -c 1 -t wav - | sox -t wav - -t wav - remix 2 |",
+        "ffmpeg -i a.wav -af 'pan=mono|c0=c0-c1' -f wav - |",
         "sox -m a.wav b.wav -t wav - |",
         "sox -v 0.5 a.wav -t wav - |",
         "ffmpeg -ss 10 -i a.mp3 -f wav - |",
@@ -98,7 +101,10 @@ def test_kaldi_with_several_training_sets(put, source):
         ({"scp": "a touch ran |\n"}, r"wav.scp line 1: touch ran \|"),
         ({"scp": "a dump/wav.ark:17\n"}, "wav.scp line 1"),
         ({"scp": "a a.wav\na b.wav\n"}, "line 2 repeats 'a'"),
-        ({"scp": "a sph2pipe -f wav -c 2 stereo.wav |\n"}, "one of several channels"),
+        ({"scp": "a sox stereo.wav -c 1 -t wav - |\n", "segments": "a a 0 1 1\n"}, "no channel"),
+        ({"segments": "a a 0 1 left\n"}, "no channel"),
+        ({"reco2file_and_channel": "a a A\nb a left\n"}, "do not end in a channel"),
+        ({"lang2utt": "de a\n"}, "utt2lang line 1 labels 'a' as en, but lang2utt line 1 as de"),
         ({"utt2lang": None}, "no utt2lang"),
         ({"utt2lang": "b en\n"}, "not in utt2lang"),
         ({"utt2lang": "a,en\n"}, "an utterance and one label"),
@@ -157,7 +163,7 @@ def test_lhotse_supervisions_are_clips_in_recording_time(put, source):
     [
         (cut("c", [(0, 1)], "command", "touch ran"), "runs no commands"),
         (cut("c", [(0, 1)], "memory", ""), "'memory' source"),
-        (cut("c", [(0, 1)], channels=(0, 1)), "channels"),
+        (cut("c", [(0, 1)], channels=(1, 2)), "lacks the channels"),
         ({"id": "c", "type": "MonoCut"}, "line 1 is not a Lhotse cut with its recording"),
     ],
 )
