@@ -4,10 +4,10 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import platformdirs
 import xxhash
@@ -15,6 +15,8 @@ import xxhash
 from .. import UserError
 
 Stamp = tuple[int, int, int]
+Outcome = TypeVar("Outcome")
+_REMOVALS = 20
 
 
 def home() -> Path:
@@ -39,6 +41,11 @@ def stamp(path: Path | str) -> Stamp | None:
     except (OSError, ValueError):
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def names_path(text: str) -> bool:
+    """Whether something typed names a file or folder. Unlike pathlib, it takes any text."""
+    return stamp(os.path.expanduser(text)) is not None  # noqa: PTH111
 
 
 @contextmanager
@@ -72,10 +79,25 @@ def _errno_of_write(error: Exception, scratch: Path) -> int | None:
     return int(quoted[1]) if quoted else None
 
 
+def despite_removal(action: Callable[[], Outcome]) -> Outcome:
+    """Do it again if someone deletes the folder in which it works, as a cache's may be."""
+    for _ in range(_REMOVALS):
+        with suppress(FileNotFoundError, FileExistsError):
+            return action()
+    return action()
+
+
 def remove_scratch(folder: Path, name: str = "*") -> None:
     """Remove the scratch files of killed `atomic` writes. No writer may still be running."""
     for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
         scratch.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file of our own. It counts as empty if it is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    return {}
 
 
 def write_json(path: Path, document: Any) -> None:

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from .. import UserError
+from .._utils.yaml_files import read_yaml
 
 PROBE_FILE = Path(__file__).with_name("probe.flac")
 """A fixed clip of real speech, credited with the demo corpus."""
@@ -106,44 +105,38 @@ def joined_card(parts: list[Part]) -> Card:
     )
 
 
-class _OptionsLoader(yaml.SafeLoader):
-    """As in YAML 1.2, `1e-5` is a number, and `no`, `yes`, `on` and `off` are text."""
-
-    def construct_switch(self, node: yaml.ScalarNode) -> bool | str:
-        text: str = node.value
-        return {"true": True, "false": False}.get(text.lower(), text)
-
-
-_OptionsLoader.add_constructor("tag:yaml.org,2002:bool", _OptionsLoader.construct_switch)
-_OptionsLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
 def check_switches(name: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Refuse text for a boolean option, where `no` would count as true."""
+    """Refuse text for a switch or a number: `no` would count as true, and `'2' * 2` is `'22'`."""
     for key, value in options.items():
         if isinstance(defaults.get(key), bool) and isinstance(value, str):
             raise UserError(f"The option '{key}: {value}' of {name} is text. Write true or false.")
+        is_numeral = isinstance(value, str) and re.fullmatch(r"[-+]?[.,]?\d[\d.,eE+-]*", value)
+        if type(defaults.get(key)) in (int, float) and is_numeral:
+            raise UserError(
+                f"The option '{key}: {value}' of {name} is text. "
+                "Write the number without quotes or commas."
+            )
 
 
 def defaults_of(factory: Callable[..., Any]) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(factory).parameters.items()}
 
 
+def _spelled(key: str) -> str:
+    """Options are a plugin's own, and stay as they are."""
+    name, dot, option = key.partition(".")
+    return name.strip().lower().replace("-", "_").replace("license", "licence") + dot + option
+
+
 def read_card(path: Path) -> Card:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        # The base loader keeps `no` (Norwegian) and all-digit revisions as the text they are.
-        facts, typed = yaml.load(text, yaml.BaseLoader), yaml.load(text, _OptionsLoader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read the card {path}: {error}") from error
+    # As text, `no` stays Norwegian and a revision keeps its leading zeros.
+    facts, typed = read_yaml(path, _spelled), read_yaml(path, _spelled, typed=True)
     if not isinstance(facts, dict):
         raise UserError(f"{path} is not a card. It needs at least a line such as 'source: hf:ID'.")
 
     card: dict[str, Any] = {"name": path.stem}
     for typed_key, value in facts.items():
-        key = typed_key.lower().replace("license", "licence")
+        key = _spelled(typed_key)
         if key not in CARD_KEYS:
             raise UserError.unknown(f"key in {path}:", typed_key, CARD_KEYS)
         if typed.get(typed_key) is not None:

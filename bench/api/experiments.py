@@ -14,8 +14,9 @@ from ...leaderboard.record.storage import read_result
 from ...upstreams.sources import pending_download
 from ..config.arguments import gather
 from ..config.manual import describe_keys
-from ..config.resolution import report_unused, resolve
+from ..config.resolution import resolve
 from ..config.trust import trust as mark_trusted
+from ..config.unused import check_idle, check_used
 from ..execution import local, slurm
 from ..execution.closing import close, record_outcomes
 from ..execution.grid import Grid, expand_grid
@@ -26,10 +27,13 @@ from ..runs.lookup import find_runs
 
 def run(*arguments: str | Path | Mapping, trust: bool = False, **keys: Any) -> Result:
     """Fit one system and score it, as far as that has not been done. Gives its result.json."""
-    config = resolve(gather(arguments, keys, trust))
+    settings = gather(arguments, keys, trust)
+    config = resolve(settings)
     card, head = config.card, config.head_spec
     head.check(config.head_options)
-    report_unused([config])
+    check_used([(settings, config)])
+    of_sweeps = ["workers"] if config.launcher == "local" else ["slurm.wait", "slurm.array_limit"]
+    check_idle(settings, of_sweeps, "it applies only to a sweep")
     slurm.check_available(config)
     datas = prepare_data([config])
     if card and (download := pending_download(card)):

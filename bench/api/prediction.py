@@ -8,10 +8,10 @@ from typing import Any
 import polars as pl
 
 from ... import UserError
-from ..._utils.files import home
+from ..._utils.files import home, names_path
 from ...tasks import audio
 from ...tasks.audio.index import BAD_AUDIO, index_usable_audio
-from ...tasks.manifest.reader import COLUMNS
+from ...tasks.manifest.clips import COLUMNS
 from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS
 from ...tasks.protocol.windows import Windows
 from ..config.settings import Settings, flatten
@@ -53,9 +53,10 @@ def predict(
 
 def audio_files(sources: Sequence[str | Path]) -> list[Path]:
     paths = []
-    for source in (Path(source).expanduser() for source in sources):
-        if not source.exists():
+    for source in sources:
+        if not names_path(str(source)):
             raise UserError(f"There is no file or folder {source}. Check the path.")
+        source = Path(source).expanduser()
         found = [source]
         if source.is_dir():
             # Hidden files include the `._song.wav` companions that macOS leaves on other disks.

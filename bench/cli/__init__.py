@@ -4,7 +4,7 @@ Exit 0: done. Exit 2: the input is wrong. Exit 1: a run or some cells failed. Ex
 """
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,9 +45,21 @@ def _options(
         keep_freed_memory()
 
 
+def _check_options_once(arguments: list[str]) -> None:
+    """Of an option that is given twice, typer would keep the last."""
+    command: Any = typer.main.get_command(app)
+    for word in arguments[:2]:
+        command = getattr(command, "commands", {}).get(word, command)
+    names = [word.partition("=")[0] for word in arguments if word.startswith("--")]
+    for option in command.params:
+        if names.count(option.opts[0]) > 1 and not (option.multiple or option.is_flag):
+            raise UserError(f"{option.opts[0]} is given twice. Keep one.")
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
         with interruptible():
+            _check_options_once(sys.argv[1:] if arguments is None else arguments)
             app(arguments, prog_name="lidbench")
     except Exception as error:
         if not is_explained(error):

@@ -27,8 +27,9 @@ def demo(settings: Settings = None, as_json: Json = False) -> None:
     """Rank four front-ends on the packaged demo corpus, and print the leaderboard's path."""
     from ...tasks import DEMO_MANIFEST
     from ..api.experiments import sweep
+    from ..config.arguments import gather
 
-    base = {"data": DEMO_MANIFEST}
+    base = {} if "data" in gather(settings or [], {}) else {"data": DEMO_MANIFEST}
     _exit_if_failed(report(lambda: sweep("demo", base, *settings or []), as_json, _show_sweep))
 
 

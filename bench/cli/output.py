@@ -4,10 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+
+from ... import UserError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of tables.")]
 Settings = Annotated[
@@ -15,6 +16,8 @@ Settings = Annotated[
 ]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the plugin code that the run names.")]
 Document = TypeVar("Document")
+# Of the Python functions to which the keys are passed as keywords.
+_PARAMETERS = {"run", "audio", "minutes", "timeline_seconds", "trust"}
 
 
 def report(
@@ -56,8 +59,15 @@ def percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{100 * fraction:.1f}"
 
 
-def split_keys(arguments: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
+def split_keys(arguments: Sequence[str] | None) -> tuple[list[str], dict[str, Any]]:
     """Separate `key=value` from other arguments; a file's name may hold `=` too."""
-    keys = [text for text in arguments or [] if "=" in text and not Path(text).exists()]
-    others = [text for text in arguments or [] if text not in keys]
-    return others, {key: value for key, _, value in (text.partition("=") for text in keys)}
+    from ..._utils.files import names_path
+    from ..config.settings import read_pairs
+
+    others, pairs = [], []
+    for text in arguments or []:
+        (pairs if "=" in text and not names_path(text) else others).append(text)
+    settings = read_pairs(pairs)
+    for key in settings.keys() & _PARAMETERS:
+        raise UserError(f"{key}= is no key. This command's --help shows its options.")
+    return others, settings

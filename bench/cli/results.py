@@ -7,12 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
+from ... import UserError
 from .output import Json, Trust, percent, report, split_keys, table
 
 app = typer.Typer()
 Run = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
 _SHOWN_ROWS = 30
 _TIME_BINS = 30
+_STEP_SECONDS = 10
 
 
 @app.command()
@@ -54,7 +56,7 @@ def show_rankings(rows: list[dict[str, Any]], baselines: list[dict[str, Any]]) -
     for _, grouped in groupby(rows, lambda row: row["ranking"]):
         ranking = list(grouped)
         first, metric = ranking[0], ranking[0]["metric"]
-        seen = " (voices seen in training)" if first["speakers_seen_in_train"] else ""
+        seen = f" ({heard} seen in training)" if (heard := first["heard_in_training"]) else ""
         table(
             [">rank", "system", f">{wording.heading(metric)}", ">95% interval", ">seeds", ">cost"],
             (
@@ -166,7 +168,6 @@ def attribute(
     as_json: Json = False,
 ) -> None:
     """Show which layers a run relies on; the leaderboard then shows it too."""
-    from ... import UserError
     from ..api import attribution as api
 
     others, settings = split_keys(keys)
@@ -227,7 +228,10 @@ def predict(
     timeline: Annotated[
         bool, typer.Option("--timeline", help="Also give the language of each stretch.")
     ] = False,
-    step: Annotated[float, typer.Option(help="The timeline's step in seconds.")] = 10.0,
+    step: Annotated[
+        float | None,
+        typer.Option(help=f"The timeline's step in seconds. [default: {_STEP_SECONDS}]"),
+    ] = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
@@ -251,5 +255,7 @@ def predict(
         table(["audio", *cells], rows)
 
     paths, settings = split_keys(audio)
-    seconds = step if timeline else None
+    if step is not None and not timeline:
+        raise UserError("--step is not used without --timeline. Add that, or leave it out.")
+    seconds = _STEP_SECONDS if timeline and step is None else step
     report(lambda: prediction.predict(run, paths, seconds, trust, **settings), as_json, show)

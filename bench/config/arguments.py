@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ... import UserError
-from ..._utils.files import read_text
+from ..._utils.files import names_path
+from ..._utils.progress import say
+from ..._utils.yaml_files import read_yaml
 from ...leaderboard.record.layout import CONFIG_FILE, RESULT_FILE
-from .settings import Settings, flatten
+from .settings import Settings, flatten, inherited, is_inherited, read_pairs, spelled
 
 _PACKAGED = Path(__file__).with_name("presets")
 
@@ -17,25 +17,38 @@ _PACKAGED = Path(__file__).with_name("presets")
 def gather(
     arguments: Sequence[str | Path | Mapping], keywords: Mapping[str, Any], trust: bool = False
 ) -> Settings:
-    """Merge files first, then the other arguments in order, so that typed values win.
+    """Files come first, then mappings, then `key=value` and keywords. A later layer wins.
 
     A run folder's config may be anyone's: unless `trust`, it names no code that is new here.
     """
     paths: list[Path] = []
+    pairs: list[str] = []
     typed: Settings = {}
-    for argument in (*arguments, keywords):
+    for argument in arguments:
         if isinstance(argument, Mapping):
             typed |= flatten(argument)
-        elif isinstance(argument, str) and "=" in argument and not Path(argument).is_file():
-            key, _, value = argument.partition("=")
-            typed |= flatten({key: value})
+        elif isinstance(argument, str) and "=" in argument and not _is_file(argument):
+            pairs.append(argument)
         else:
             paths.append(_find(str(argument)))
+    typed |= read_pairs(pairs, keywords)
     from_files: Settings = {}
     for path in paths:
         is_of_run = path.name == CONFIG_FILE and path.with_name(RESULT_FILE).exists()
-        from_files |= _read_of_run(path, typed, trust) if is_of_run else _read(path)
+        own = _read_of_run(path, typed, trust) if is_of_run else _read(path)
+        for key, value in own.items():
+            if from_files.get(key, value) != value and not is_inherited(from_files[key]):
+                say(f"{path} replaces the {key} of an earlier file.")
+        from_files |= own
+    if any(isinstance(from_files.get(key), list) for key in typed):
+        # A file's rules were written for its own grid, and may match nothing in this one.
+        rules = [key for key in from_files if key.partition(".")[0] in ("exclude", "fuse")]
+        from_files |= {key: inherited(from_files[key]) for key in rules}
     return from_files | typed
+
+
+def _is_file(text: str) -> bool:
+    return names_path(text) and Path(text).expanduser().is_file()
 
 
 def packaged_configs() -> dict[str, Path]:
@@ -43,9 +56,9 @@ def packaged_configs() -> dict[str, Path]:
 
 
 def _find(name: str) -> Path:
-    path, packaged = Path(name).expanduser(), packaged_configs()
-    if path.is_file():
-        return path
+    if _is_file(name):
+        return Path(name).expanduser()
+    packaged = packaged_configs()
     if name.removesuffix(".yaml") not in packaged:
         raise UserError(
             f"'{name}' is not key=value, a YAML file or a packaged config ({', '.join(packaged)})."
@@ -54,14 +67,16 @@ def _find(name: str) -> Path:
 
 
 def _read(path: Path) -> Settings:
-    try:
-        # The base loader leaves every value as text, so `no` and `1e-3` mean what they say.
-        document = yaml.load(read_text(path), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
+    document = read_yaml(path, spelled)
     if not isinstance(document, dict):
         raise UserError(f"{path} holds no settings. Write lines such as 'upstream: fbank'.")
-    return flatten(document)
+    settings = flatten(document)
+    if "candidates" in settings:  # a copy of a run's config, which may state unused defaults
+        from .keys import KEYS
+
+        stated = [name for name in settings if name in KEYS and KEYS[name].neutral is None]
+        settings |= {name: inherited(settings[name]) for name in stated}
+    return inherited(settings) if path.parent == _PACKAGED else settings
 
 
 def _read_of_run(path: Path, typed: Settings, trust: bool) -> Settings:
@@ -80,4 +95,4 @@ def _read_of_run(path: Path, typed: Settings, trust: bool) -> Settings:
                 )
         check_trusted(in_force)
     # A run's own config finds that run again, wherever its folder now lies.
-    return {"out": str(path.parent.resolve().parent)} | settings
+    return {"out": str(path.parent.resolve().parent)} | inherited(settings)

@@ -29,8 +29,8 @@ def _check_task(config: Config) -> None:
     task, head = config.task_spec, config.head_spec
     if task.annotations:
         return _check_lyrics(config)
-    if head.kind == "recogniser" or "align.segment" in config.unused:
-        raise MeaninglessError(f"task={task.name} takes no align. keys and no head=recogniser.")
+    if head.kind == "recogniser":
+        raise MeaninglessError(f"task={task.name} aligns no lyrics. Choose another head.")
     if task.adds_speech and not config.speech:
         raise UserError(f"task={task.name} needs speech=CORPUS beside the singing in data=.")
     if config.speech and not task.adds_speech:
@@ -43,8 +43,8 @@ def _check_task(config: Config) -> None:
 
 
 def _check_lyrics(config: Config) -> None:
-    for name in ["head"] if config.head_spec.kind != "recogniser" else config.unused:
-        raise MeaninglessError(f"task={config.task} trains nothing. Leave out {name}=.")
+    if config.head_spec.kind != "recogniser":
+        raise MeaninglessError(f"task={config.task} trains nothing. Leave out head=.")
     if config.align.run and config.precision != "auto":
         raise MeaninglessError("align.run is used at its own precision. Leave out precision=.")
     if config.card and not config.align.run:

@@ -26,6 +26,7 @@ folder = partial(key, applies=when.CORRUPTED, normalise=spelling.path)
 corpus = partial(key, role=Role.INPUT, normalise=spelling.source)
 local = partial(key, role=Role.LOCAL)
 private = partial(key, role=Role.PRIVATE)
+on_slurm = partial(private, applies=when.ON_SLURM)
 
 
 @dataclass
@@ -121,23 +122,23 @@ class Cache:
 @dataclass
 class Wandb:
     mode: str = private("Logging to W&B", "disabled", choices=["disabled", "offline", "online"])
-    project: str = private("The W&B project", "lidbench")
-    entity: str | None = private("The W&B team or user")
+    project: str = private("The W&B project", "lidbench", applies=when.TRACKED)
+    entity: str | None = private("The W&B team or user", applies=when.TRACKED)
 
 
 @dataclass
 class Slurm:
-    partition: str | None = private("As in `sbatch`")
-    account: str | None = private("As in `sbatch`")
-    qos: str | None = private("As in `sbatch`")
-    minutes: int = private("Each job's time limit, at which it is requeued", 240, at_least=1)
-    max_requeues: int = private("How often a job may reach that limit", 20)
-    memory_gb: float | None = private("For each job")
-    cpus: int | None = private("For each job", at_least=1)
-    gpus: int | None = private("For each job; `devices` with `device=cuda`, else 0", at_least=0)
-    setup: list[str] = private("Shell lines that run before each job", lambda c: [])
-    array_limit: int = private("Jobs of one upstream that run at once", 32, at_least=1)
-    wait: bool = private("Keep the command waiting until the jobs have ended", False)
+    partition: str | None = on_slurm("As in `sbatch`")
+    account: str | None = on_slurm("As in `sbatch`")
+    qos: str | None = on_slurm("As in `sbatch`")
+    minutes: int = on_slurm("Each job's time limit, at which it is requeued", 240, at_least=1)
+    max_requeues: int = on_slurm("How often a job may reach that limit", 20)
+    memory_gb: float | None = on_slurm("For each job")
+    cpus: int | None = on_slurm("For each job", at_least=1)
+    gpus: int | None = on_slurm("For each job; `devices` with `device=cuda`, else 0", at_least=0)
+    setup: list[str] = on_slurm("Shell lines that run before each job", lambda c: [])
+    array_limit: int = on_slurm("Jobs of one upstream that run at once", 32, at_least=1)
+    wait: bool = on_slurm("Keep the command waiting until the jobs have ended", False)
 
 
 @dataclass
@@ -161,6 +162,12 @@ class Config:
         applies=when.TRAIN_SPLIT,
         role=Role.EVALUATION,
         normalise=spelling.sources,
+    )
+    columns: dict[str, str] = key(
+        "The heading of the [column that serves as `NAME`](data.md#which-column-is-what), such as "
+        "`columns.speaker=TalkerId`, or `none`",
+        lambda c: {},
+        role=Role.INPUT,
     )
     skip_bad_audio: bool = key(
         "Leave out and count clips with [bad audio](data.md#bad-audio), instead of stopping",
@@ -294,14 +301,13 @@ class Config:
         "Where jobs run: here, or on [Slurm](sweeps.md#slurm)", "local", choices=["local", "slurm"]
     )
     workers: int | None = private(
-        "Local processes of a sweep", shown_default="one per GPU, or per 8 cores", at_least=1
+        "Local processes of a sweep",
+        shown_default="one per GPU, or per 8 cores",
+        at_least=1,
+        applies=when.HERE,
     )
     wandb: Wandb = field(default_factory=Wandb)
     slurm: Slurm = field(default_factory=Slurm)
-
-    def __post_init__(self) -> None:
-        self.unused: list[str] = []
-        """The keys that were given but do not apply."""
 
     @property
     def task_spec(self) -> Task:
@@ -350,6 +356,7 @@ class Config:
             augmentation=AugmentationSpec(self.augment or "none", **given(self.augmentation)),
             target=self.target,
             skip_bad_audio=self.skip_bad_audio,
+            columns=tuple(sorted(self.columns.items())),
         )
 
     @property

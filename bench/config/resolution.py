@@ -1,16 +1,14 @@
 """From settings to a checked, complete `Config`, before any data is read or downloaded."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ... import UserError, __version__
-from ..._utils.progress import say
 from ...leaderboard.record.layout import RESULT_FILE
 from .combinations import MeaninglessError, check_combination
 from .keys import KEYS, Config
-from .schema import Key
+from .schema import Key, Role
 from .settings import Settings
 
 _REQUIRED = {"data": "corpus/manifest.csv", "upstream": "fbank"}
@@ -52,8 +50,7 @@ def resolve(settings: Settings) -> Config:
         default = key.default_in(config, _task_defaults(config))
         value = given.get(key.name, default)
         if key.applies and not key.applies.holds(config):
-            config.unused += [key.name] * (value != default)
-            value = None
+            value = value if key.role is Role.PRIVATE else None
         elif value is None and key.name in _REQUIRED:
             example = f"{key.name}={_REQUIRED[key.name]}"
             raise UserError(f"No {key.name} was given. Add, for example, {example}.")
@@ -65,13 +62,6 @@ def resolve(settings: Settings) -> Config:
     return config
 
 
-def report_unused(configs: Sequence[Config]) -> None:
-    """Say which of the given keys apply to none of these configs."""
-    for key in KEYS.values():
-        if key.applies and configs and all(key.name in config.unused for config in configs):
-            say(f"{key.name} is not used: it applies only {key.applies.text.replace('`', '')}.")
-
-
 def _parse(settings: Settings) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, key in check_keys(settings).items():
@@ -80,6 +70,7 @@ def _parse(settings: Settings) -> dict[str, Any]:
         # A shell's own ${VARIABLE} is meant for the job script.
         if "${" in str(text) and name != "slurm.setup":
             raise UserError(f"{name}={text}: values are not interpolated. Write the value itself.")
+        text = str(text) if isinstance(text, str) else text  # no longer `Inherited`
         if key.type is dict:
             given.setdefault(key.name, {})[name.partition(".")[2]] = key.parse(text)
         else:

@@ -54,7 +54,7 @@ class Key:
     above: float = -math.inf
     at_most: float = math.inf
     applies: Condition | None = None
-    """Elsewhere the key is None, and a value that was given is reported as unused."""
+    """Elsewhere the key is None, and a value that was given is refused or said: see `unused`."""
     needs: Condition | None = None
     """Elsewhere a value that is not the default is refused."""
     role: Role = Role.SETTING
@@ -91,7 +91,7 @@ class Key:
         if self.type is list:
             if not all(isinstance(line, str) for line in text):
                 raise UserError(f"{self.name} takes lines of text. Put each line in quotes.")
-            return [text] if isinstance(text, str) else text
+            return [text] if isinstance(text, str) else list(map(str, text))
         is_free_text = not self.choices and self.type not in _PARSERS
         if not isinstance(text, str) or ("," in text and ":" not in text and not is_free_text):
             raise UserError(

@@ -1,13 +1,13 @@
 """One spelling for values that mean the same. Paths become absolute, to work from any folder."""
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
+from ... import UserError
+from ..._utils.files import names_path
 from ...tasks.protocol.transcripts import MONO_RUNS
 from ...upstreams.registry import absolute, anchored
-from ..heads.options import without_defaults
+from ..heads.options import parameter_of, without_defaults
 
 
 def lower(config: Any, text: str) -> str:
@@ -23,7 +23,7 @@ def plugin(config: Any, name: str) -> str:
 
 
 def source(config: Any, name: str) -> str:
-    return absolute(name) if Path(name).expanduser().exists() else anchored(name)
+    return absolute(name) if names_path(name) else anchored(name)
 
 
 def sources(config: Any, names: dict[str, str]) -> dict[str, str]:
@@ -51,10 +51,15 @@ def precision(config: Any, text: str) -> str:
 
 
 def head_options(config: Any, options: dict[str, str]) -> dict[str, str]:
-    # A plain word such as `lr` stays a word, whatever lies in the current folder.
-    paths = {
-        name: absolute(text)
-        for name, text in options.items()
-        if re.search(r"\w[./]|/\w", text) and os.path.exists(absolute(text))  # noqa: PTH110
-    }
-    return options and without_defaults(options | paths, config.head_spec.option_defaults())
+    """Those that the head takes, by its own names. In a sweep, the rest may be other heads'."""
+    if not options or config.head_spec.fault:
+        return options
+    defaults, taken = config.head_spec.option_defaults(), {}
+    for option, text in options.items():
+        if (name := parameter_of(option, defaults)) in taken:
+            raise UserError(f"head_options.{name} is given twice, in two letter cases. Keep one.")
+        if name:
+            # A plain word such as `lr` stays a word, whatever lies in the current folder.
+            is_path = re.search(r"\w[./]|/\w", text) and names_path(text)
+            taken[name] = absolute(text) if is_path else text
+    return without_defaults(taken, defaults)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import UserError
-from ..._utils.files import home
+from ..._utils.files import home, names_path
 from ...upstreams import registry
 from ...upstreams.card import Card
 from ...upstreams.sources import is_plugin
@@ -40,7 +40,7 @@ def _code(settings: Mapping[str, Any]) -> Iterator[tuple[str, Card]]:
     if head and ":" in str(head):
         yield str(head), Card("head", str(head))
     # Demucs unpickles a model's file.
-    if separator and (not str(separator).isidentifier() or Path(separator).exists()):
+    if separator and (not str(separator).isidentifier() or names_path(separator)):
         yield str(separator), Card("separator", str(separator))
     if isinstance(upstream, list) or "," in (upstream or ""):  # a sweep would take it apart
         yield str(upstream), Card("upstreams", str(upstream))
@@ -66,4 +66,4 @@ def _source_files(card: Card) -> list[Path]:
         paths = [card.folder / os.path.expanduser(module)]  # noqa: PTH111 - it never raises
     elif is_plugin(card) and all(map(str.isidentifier, module.split("."))):
         paths = [spec.origin for spec in find_specs(module, card.folder) if spec]
-    return [Path(path).resolve() for path in paths if path and Path(path).is_file()]
+    return [Path(path).resolve() for path in paths if path and names_path(str(path))]

@@ -11,12 +11,16 @@ from ... import UserError, upstreams
 from ..._utils.progress import say
 from ...upstreams.registry import expand
 from ..config.keys import KEYS, Config
-from ..config.resolution import MeaninglessError, check_keys, report_unused, resolve
-from ..config.settings import Settings
+from ..config.resolution import MeaninglessError, check_keys, resolve
+from ..config.schema import Role
+from ..config.settings import Inherited, Settings, is_inherited
+from ..config.unused import check_used
 from ..runs.identity import request_key
 from .rules import Rule, matches, take_fusions, take_rules, to_rule, values_of
 
 MAX_CELLS = 10_000
+MAX_COMPARISONS = 200_000
+"""The cells, times the values that the rules under `exclude` and `fuse` list."""
 _UNLABELLED = {"upstream", *(name for name, key in KEYS.items() if key.type is list)}
 
 
@@ -39,68 +43,92 @@ def expand_grid(settings: Settings) -> Grid:
     settings = dict(settings)
     excludes = list(map(to_rule, take_rules(settings, "exclude")))
     includes, fusions = take_rules(settings, "include"), take_fusions(settings)
-    cells = _cells(settings, includes, settings.pop("select", None))
-    grid, resolved, varying = Grid(), [], _varying(cells)
-    for cell in cells:
-        try:
-            config = resolve(cell)
-            resolved.append((cell, config, _label(cell | {"upstream": config.upstream}, varying)))
-        except MeaninglessError as error:
-            grid.left_out.append({"cell": _label(cell, varying), "reason": str(error)})
-    _share_out_options([config for _, config, _ in resolved])
+    select = settings.pop("select", None)
+    # A file whose includes name all the upstreams has no grid beside them.
+    entries = [{}, *includes] if "upstream" in settings or not includes else includes
+    parts = _cells(settings, entries, select)
+    cells = [cell for part in parts for cell in part]
+    _check_rules_fit(len(cells), [*excludes, *(rule for rules in fusions for rule in rules)])
 
-    kept, seen, unused = [], set(), excludes
-    for cell, config, label in resolved:
-        if matching := [rule for rule in excludes if matches(rule, config, cell)]:
-            unused = [rule for rule in unused if rule not in matching]
-            grid.left_out.append({"cell": label, "reason": "It matches an exclude rule."})
-            continue
-        kept.append(_Kept(cell, config, request_key(config, label)))
-        if kept[-1].key in seen:
-            grid.left_out.append({"cell": label, "reason": "It is the same run as another cell."})
-        else:
-            seen.add(kept[-1].key)
-            grid.configs.append((config, label))
-    report_unused([config for _, config, _ in resolved])
-    for rule in unused:
-        say(f"The exclude rule {rule} matches no cell.")
+    grid, varying, kept, seen, matched = Grid(), _varying(cells), [], set(), set()
+    shared, own = [], defaultdict(list)
+    for number, cell in ((n, cell) for n, part in enumerate(parts) for cell in part):
+        try:
+            config, reason = resolve(cell), None
+        except MeaninglessError as error:
+            config, reason = None, str(error)
+        label = _label(cell | {"upstream": config.upstream} if config else cell, varying)
+        if matching := {n for n, rule in enumerate(excludes) if matches(rule, config, cell)}:
+            matched, reason = matched | matching, reason or "It matches an exclude rule."
+        elif config:
+            kept.append(_Kept(cell, config, request_key(config, label)))
+            shared.append(({k: v for k, v in cell.items() if k not in entries[number]}, config))
+            own[number].append(({key: cell[key] for key in entries[number]}, config))
+            if kept[-1].key in seen:
+                reason = "It is the same run as another cell."
+            else:
+                seen.add(kept[-1].key)
+                grid.configs.append((config, label))
+        if reason:
+            grid.left_out.append({"cell": label, "reason": reason})
     if not grid.configs:
         reasons = [f"{cell['cell']}: {cell['reason']}" for cell in grid.left_out]
         raise UserError.listing("No cell is left to run", reasons, "Change the grid.")
+    for uses in (shared, *own.values()):
+        check_used(uses)
+    for rule in (rule for number, rule in enumerate(excludes) if number not in matched):
+        _unused(rule, f"The exclude rule {rule} matches no cell.")
     grid.fusions = [members for rules in fusions for members in _members(kept, rules, settings)]
     return grid
 
 
-def _cells(settings: Settings, includes: list[Settings], select: str | None) -> list[Settings]:
+def _unused(value: object, fault: str) -> None:
+    if not is_inherited(value):
+        raise UserError(f"{fault} Correct it, or leave it out.")
+    say(fault)
+
+
+def _check_rules_fit(num_cells: int, rules: list[Rule]) -> None:
+    num_values = sum(len(values) for rule in rules for values in rule.values())
+    if num_cells * num_values > MAX_COMPARISONS:
+        raise UserError(
+            f"This sweep has {num_cells:,} cells, and its rules list {num_values:,} values; "
+            f"the limit is {MAX_COMPARISONS:,} pairs of these. Split it up."
+        )
+
+
+def _cells(settings: Settings, entries: list[Settings], select: str | None) -> list[list[Settings]]:
+    """For each entry, the cells of the grid with that entry's keys replaced."""
     if select is not None and str(select).lower() != "upstream":
         raise UserError.unknown("value of select:", select, ["upstream"])
-    # A file whose includes name all the upstreams has no grid beside them.
-    bases = [settings] if "upstream" in settings or not includes else []
-    for key in () if bases else sorted(settings.keys() & set().union(*includes)):
-        say(f"{key} does not apply to the entries under include that set their own.")
-    grids = [_axes(part) for part in (*bases, *(settings | rule for rule in includes))]
-    size = sum(math.prod(map(len, axes.values())) for axes in grids)
-    if size > MAX_CELLS:
-        raise UserError(f"This sweep has {size:,} cells; the limit is {MAX_CELLS:,}. Split it up.")
+    for name, key in (item for entry in entries for item in check_keys(entry).items()):
+        if key.role in (Role.LOCAL, Role.PRIVATE):
+            raise UserError(f"{name} holds for the whole sweep. Move it out of include.")
+    for key in sorted(settings.keys() & set().union(*entries)) if all(entries) else ():
+        if all(key in entry for entry in entries) and settings[key] is not None:
+            _unused(settings[key], f"{key} is not used: each entry under include sets its own.")
+        else:
+            say(f"{key} does not apply to the entries under include that set their own.")
+    grids, size = [], 0
+    for entry in entries:
+        grids.append(_axes(settings | entry))
+        if (size := size + math.prod(map(len, grids[-1].values()))) > MAX_CELLS:
+            raise UserError(
+                f"This sweep has at least {min(size, 10**12):,} cells; "
+                f"the limit is {MAX_CELLS:,}. Split it up."
+            )
     if select:
-        chosen_among = grids[: len(bases)] or grids
+        chosen_among = grids if all(entries) else grids[:1]
         names = [name for axes in chosen_among for name in axes.get("upstream", []) if name]
+        if not names:
+            raise UserError("select=upstream has no upstreams to choose among. Leave it out.")
+        candidates = list(dict.fromkeys(upstreams.resolve(name).name for name in names))
         for axes in chosen_among:
-            axes["candidates"] = [list(dict.fromkeys(upstreams.resolve(n).name for n in names))]
+            axes["candidates"] = [candidates]
     return [
-        dict(zip(axes, values, strict=True)) for axes in grids for values in product(*axes.values())
+        [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+        for axes in grids
     ]
-
-
-def _share_out_options(configs: list[Config]) -> None:
-    """A head option goes to the heads that take it. One that none takes stays, to be refused."""
-    if not any(config.head_options for config in configs):
-        return
-    heads = {config.head: config.head_spec for config in configs}
-    taken = {head: set(spec.option_defaults()) for head, spec in heads.items()}
-    for config in configs:
-        others = set().union(*taken.values()) - taken[config.head]
-        config.head_options = {k: v for k, v in config.head_options.items() if k not in others}
 
 
 def _members(kept: list[_Kept], rules: list[Rule], settings: Settings) -> list[list[str]]:
@@ -111,8 +139,10 @@ def _members(kept: list[_Kept], rules: list[Rule], settings: Settings) -> list[l
     for typed, config, key in kept:
         if any(matches(rule, config, typed) for rule in rules):
             groups[str([config.task, config.seed, *map(typed.get, axes)])][key] = None
-    if (size := min(map(len, groups.values()), default=0)) < 2:
-        say(f"The fuse rule {rules} matches {'one cell, which is calibrated' if size else 'none'}.")
+    if not groups:
+        _unused(rules, f"The fuse rule {rules} matches no cell.")
+    elif min(map(len, groups.values())) < 2:
+        say(f"The fuse rule {rules} matches one cell, which is calibrated.")
     return list(map(list, dict.fromkeys(map(tuple, groups.values()))))
 
 
@@ -128,7 +158,8 @@ def _axes(settings: Settings) -> dict[str, list]:
         if not values:
             raise UserError(f"{key} lists no values. Give it at least one.")
     if "upstream" in axes:
-        axes["upstream"] = expand(*filter(None, axes["upstream"])) or [None]
+        kind = Inherited if is_inherited(axes["upstream"]) else str
+        axes["upstream"] = list(map(kind, expand(*filter(None, axes["upstream"])))) or [None]
     return axes
 
 

@@ -2,15 +2,14 @@
 
 import math
 from contextlib import suppress
-from dataclasses import asdict
-from pathlib import Path
 
 from ... import UserError, upstreams
+from ..._utils.files import names_path
 from ...upstreams.registry import anchored, expand
 from ..config.keys import Config
 from ..config.resolution import check_keys
 from ..config.schema import Key
-from ..config.settings import Settings, flatten
+from ..config.settings import Settings
 
 CORPUS_KEYS = ("data", "speech")
 
@@ -20,19 +19,21 @@ Rule = dict[str, list]
 
 def values_of(key: str, value: str | list | None) -> list:
     if isinstance(value, list):
+        if any(isinstance(item, list | dict) for item in value):
+            raise UserError(f"{key} has lists or keys inside its list. Write it as [a, b].")
         return value
-    if value is None or "," not in value or Path(value).expanduser().exists():
+    if value is None or "," not in value or names_path(value):
         return [value]
     is_bracketed = value.startswith("[") and value.endswith("]")
     values: list[str] = []
     for item in filter(None, map(str.strip, (value[1:-1] if is_bracketed else value).split(","))):
         # In `hf:org/name:de,fr` the comma separates the data set's configs.
         continues = key in CORPUS_KEYS and values and values[-1].count(":") == 2
-        if continues and "/" not in item and not Path(item).exists():
+        if continues and "/" not in item and not names_path(item):
             values[-1] += f",{item}"
         else:
             values.append(item)
-    return [None if item == "null" else item for item in values]
+    return [None if item == "null" else type(value)(item) for item in values]
 
 
 def take_rules(settings: Settings, name: str) -> list[Settings]:
@@ -53,7 +54,8 @@ def take_fusions(settings: Settings) -> list[list[Rule]]:
         if isinstance(entries, str)
         else [e if isinstance(e, list) else [e] for e in entries]
     )
-    return [list(map(to_rule, take_rules({"fuse": rules}, "fuse"))) for rules in nested]
+    listed = [take_rules({"fuse": rules}, "fuse") for rules in nested]
+    return [list(map(to_rule, rules)) for rules in [*listed, take_rules(settings, "fuse")] if rules]
 
 
 def to_rule(settings: Settings) -> Rule:
@@ -64,22 +66,35 @@ def to_rule(settings: Settings) -> Rule:
 
 
 def _checked(key: Key, text: str) -> str:
-    return key.parse(text) if key.choices else text
+    return type(text)(key.parse(text)) if key.choices else text  # it stays `Inherited`
 
 
-def matches(rule: Rule, config: Config, typed: Settings) -> bool:
-    """Whether every key of the rule lists the cell's value, as typed or by default."""
-    values = flatten(asdict(config)) | typed
+def matches(rule: Rule, config: Config | None, typed: Settings) -> bool:
+    """Whether every key of the rule lists the cell's value, as typed or by default.
+
+    A cell that is meaningless has no config, and so matches in all that was not typed.
+    """
+    upstream = config.upstream if config else typed.get("upstream")
+
+    def is_named(value: object, listed: list) -> bool:
+        return _comparable(value) in map(_comparable, listed)
 
     def is_listed(key: str, listed: list) -> bool:
-        if key == "upstream" and config.upstream:
-            sources = expand(*filter(None, listed))
-            own = {config.upstream, config.upstream.rpartition("#")[0]}
-            named = upstreams.resolve(config.upstream).name in listed
+        if key == "upstream" and upstream:
+            sources, own = expand(*filter(None, listed)), {upstream, upstream.rpartition("#")[0]}
+            named = upstream in listed or is_named(upstreams.resolve(upstream).name, listed)
             return named or any(anchored(name).partition("#")[0] in own for name in sources)
-        return _comparable(values.get(key)) in map(_comparable, listed)
+        if key not in typed and not config:
+            return True
+        value = typed[key] if key in typed else _value_in(config, key)
+        return is_named(value, listed)
 
     return all(is_listed(key, listed) for key, listed in rule.items())
+
+
+def _value_in(config: Config | None, name: str) -> object:
+    value = check_keys({name: None})[name].get(config)
+    return value.get(name.partition(".")[2]) if isinstance(value, dict) else value
 
 
 def _comparable(value: object) -> object:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import UserError
+from ..._utils.progress import say
 
 _KEYS = ["upstream", "data", "device", "precision", "train.epochs", "jobs"]
 
@@ -41,6 +42,8 @@ def measure(*arguments: str | Mapping, **keys: Any) -> dict[str, Any]:
             del jobs["finetuning"]
         for job in (job for job in asked if job not in jobs):
             raise UserError.unknown(f"job for {work.name} in {precision}:", job, jobs)
+        if {*(asked or jobs)} <= {"extraction", "finetuning"} and "train.epochs" in settings:
+            say("train.epochs is not used: these jobs train no whole run.")
         return {
             "upstream": work.name,
             "precision": precision,

@@ -9,6 +9,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import digest
+from ..._utils.progress import say
 from .. import audio
 from ..audio import SAMPLE_RATE
 from ..audio.index import AUDIO_KEY, index_audio
@@ -122,6 +123,12 @@ def _musan(folder: str, cache_dir: Path) -> dict[str, RecordedSource]:
             f"{key}={folder} has no audio under noise/, music/ or speech/. "
             "Give the folder that holds these."
         )
+    lacking = [f"{name}/" for kind, name in _MUSAN_FOLDERS.items() if kind not in found]
+    if strays := [path for path, own in subfolder_of.items() if own is None]:
+        fault = f"{len(strays):,} file(s) of {key}, such as {min(strays)}, are not used"
+        if lacking:  # they may be meant for what would now be made up
+            raise UserError(f"{fault}. Move them to {' or '.join(lacking)}, or out of the folder.")
+        say(f"{fault}: they are not under noise/, music/ or speech/.")
     return found
 
 

@@ -145,9 +145,9 @@ def test_yaml_tags_and_kaldi_commands_are_not_run(capsys):
     tagged = "!!python/object/apply:os.system ['touch marker']"
     Path("card.yaml").write_text(f"source: builtin:fbank\noptions: {tagged}")
     Path("config.yaml").write_text(f"seed: {tagged}")
-    with pytest.raises(UserError, match="Cannot read the card"):
+    with pytest.raises(UserError, match="card.yaml line 2 has the tag"):
         registry.resolve("card.yaml")
-    with pytest.raises(UserError, match="is a list"):
+    with pytest.raises(UserError, match="config.yaml line 1 has the tag"):
         resolve(gather([BASE, "config.yaml"], {}))
     Path("kaldi/train").mkdir(parents=True)
     Path("kaldi/train/wav.scp").write_text("a touch marker |\nb sox $(touch marker) -t wav - |\n")

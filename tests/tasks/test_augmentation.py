@@ -110,6 +110,12 @@ def test_each_corruption_draws_on_its_own_folder_and_2fold_on_all(toy, musan, tm
         assert min(share_near(copy - clean, pitches_hz) for pitches_hz in MUSAN_HZ.values()) > 0.002
 
 
+def test_audio_in_a_misnamed_folder_is_not_replaced_by_made_up_sound(toy, musan):
+    (musan / "speech").rename(musan / "babble")
+    with pytest.raises(UserError, match=r"babble.* are not used\. Move them to speech/"):
+        prepared(toy, musan=musan)
+
+
 def test_what_musan_lacks_is_replaced_and_recorded(toy, musan):
     shutil.rmtree(musan / "speech")
     shutil.rmtree(musan / "music")
