@@ -1,5 +1,6 @@
 """Files that end in a checksum, so that damage is found before they are parsed."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -46,6 +47,13 @@ def is_intact(path: Path) -> bool:
             return file.read() == state.digest()
     except OSError:
         return False
+
+
+def file_checksum(path: Path) -> str:
+    """For a file whose checksum is kept elsewhere."""
+    algorithm: Any = xxhash.xxh3_64
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def read_intact(path: Path) -> bytes | None:

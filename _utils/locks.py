@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from .files import despite_removal
 from .progress import say
 
 
@@ -27,10 +28,10 @@ def waiting_lock(path: Path, what: str) -> Iterator[None]:
     """Hold a lock, and tell the user if that means waiting for another process."""
     lock = FileLock(path)
     try:
-        lock.acquire(timeout=1)
+        despite_removal(lambda: lock.acquire(timeout=1))
     except Timeout:
         say(f"Waiting for another process that is computing {what}.")
-        lock.acquire()
+        despite_removal(lock.acquire)
     try:
         yield
     finally:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import UserError
-from ..._utils.files import write_json
-from ...leaderboard.record.layout import ATTRIBUTION_FILE, MEMBERS_FOLDER
+from ...leaderboard.record.layout import MEMBERS_FOLDER
 from ...leaderboard.record.schema import Attribution
 from ...tasks.augmentation import AugmentationSpec
 from ...tasks.protocol.task_data import prepare
@@ -15,6 +14,7 @@ from ..attribution.moments import attribute_moments
 from ..config.settings import flatten
 from ..features.cache import FeatureCache
 from ..features.planning import FeedRequest, open_feed, store_spec
+from ..runs.results import save_attribution
 from ..systems.network import Network
 from ..systems.restore import restore
 from .prediction import index_files
@@ -30,8 +30,10 @@ def attribute(
     """Which states a run relies on, also saved in its folder; with `audio`, which moments of it."""
     if minutes is not None and not minutes > 0:
         raise UserError(f"--minutes {minutes} is out of range. Give a number above 0.")
+    if minutes is not None and audio is not None:
+        raise UserError("--minutes is not used with --audio, which takes the whole clip. Keep one.")
     overrides = flatten(keys)
-    system = restore(Path(run), overrides, trust)
+    system = restore(Path(run), overrides, trust, reads_corpus=audio is None)
     if not isinstance(system, Network):
         members = Path(run, MEMBERS_FOLDER)
         instead = f"one of its members, in {members}" if members.is_dir() else "a trained run"
@@ -56,5 +58,5 @@ def attribute(
         store = cache.claim(spec) if spec and cache.look_up(spec)[1] == 0 else None
         feed = open_feed(system.upstream, [request], store)
         attribution = attribute_layers(model, type(system.objective)(data), feed, minutes)
-    write_json(Path(run) / ATTRIBUTION_FILE, attribution)
+    save_attribution(Path(run), attribution)
     return attribution

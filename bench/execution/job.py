@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 
 import polars as pl
 
@@ -16,6 +17,7 @@ from ...upstreams.sources import Located, locate
 from .. import ranks
 from ..features.space import Pin
 from ..runs.cell import Cell
+from ..runs.integrity import lacks_attribution
 from ..systems.base import System
 from ..systems.runner import Runner, alive, isolated
 from .writing import write_cell
@@ -82,7 +84,9 @@ def _prepare(cells: Sequence[Cell], datas: dict[DataSpec, TaskData]) -> dict[Cel
             config, spec = cell.config, cell.config.data_spec
             data = datas[spec] = datas.get(spec) or prepare(spec, config.cache_dir)
             _check_unchanged(config.data, data.facts["fingerprint"], cell.data["fingerprint"])
-            only_scores = cell.runs() and uses[cell.key] == 1 and not config.attribute
+            folders = [Path(run["run_dir"]) for run in cell.runs()]
+            attributes = config.attribute or any(lacks_attribution(f, False) for f in folders)
+            only_scores = folders and uses[cell.key] == 1 and not attributes
             splits = tuple(cell.splits_to_score()) if only_scores else ()
             data_of[cell] = only(data, splits) if splits else data
     return data_of

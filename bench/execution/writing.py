@@ -15,8 +15,8 @@ from ...tasks.metrics import directions
 from ..config.recipe import departures
 from ..runs.cell import Cell, stored_result
 from ..runs.identity import code_fingerprint
+from ..runs.integrity import checksums_kept, damaged_files, is_whole
 from ..runs.results import write_result
-from ..runs.status import is_whole
 from ..systems.base import System
 
 _DEV_LOSS_TOLERANCE = 0.03  # leaves room for another device's precision
@@ -61,8 +61,10 @@ def write_cell(
     if not extendable:
         for name in (layout.RESULT_FILE, layout.ATTRIBUTION_FILE, layout.AMENDMENTS_FILE):
             (folder / name).unlink(missing_ok=True)
-        system.save(folder)
-    write_result(folder, facts, scores, cost, hardware, extendable and read_result(folder))
+    with checksums_kept(folder, anew=not extendable):
+        if not extendable:
+            system.save(folder)
+        write_result(folder, facts, scores, cost, hardware, extendable and read_result(folder))
 
 
 def _check_dev_loss(facts: dict[str, Any], source: Result) -> None:
@@ -76,11 +78,12 @@ def _check_dev_loss(facts: dict[str, Any], source: Result) -> None:
 
 
 def _free_folder(cell: Cell) -> Path:
-    """Never that of a finished run; but one of this very system that has lost a file is mended."""
+    """Never that of a finished run; but a damaged one of this very system is mended."""
 
     def is_free(folder: Path) -> bool:
-        if (result := stored_result(folder)) and not is_whole(folder):
-            return (result["id"], result["data"]["splits"]) == (cell.id, cell.data["splits"])
-        return not (folder / layout.RESULT_FILE).exists()
+        result = stored_result(folder)
+        if is_whole(folder) or not result or layout.RESULT_FILE in damaged_files(folder):
+            return not is_whole(folder)
+        return (result["id"], result["data"]["splits"]) == (cell.id, cell.data["splits"])
 
     return next(filter(is_free, cell.folders()))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..._utils.files import digest
+from ..._utils.files import despite_removal, digest
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.protocol.task_data import TaskData
 from ...upstreams.upstream import Upstream
 from . import space
-from .probe import same_probe, save_probe
+from .probe import same_probe
 from .states import storage_dtype
 from .store import Store
 
@@ -47,6 +47,9 @@ class FeatureCache(ExitStack):
         """A store that has, or has room for, all of the spec's windows; else None."""
         if not self.is_writable:
             return self._as_it_is(spec)
+        return despite_removal(lambda: self._claim(spec))
+
+    def _claim(self, spec: StoreSpec) -> Store | None:
         with space.lock(self._cache_dir):
             # Checksums wait until the lock is free: a damaged shard is replaced in its own space.
             store, new_bytes = self.look_up(spec, verify=False)
@@ -120,6 +123,6 @@ class FeatureCache(ExitStack):
             "kind": spec.kind,
             "states": spec.indices,
         }
-        folder = space.create(self._cache_dir, facts)
-        save_probe(folder / space.PROBE_FILE, self._upstream)
-        return Store(folder, facts)
+        store = Store(space.new_folder(self._cache_dir, facts), facts)
+        store.establish(self._upstream)
+        return store

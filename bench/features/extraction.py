@@ -31,6 +31,8 @@ def extract(upstream: Upstream, windows: Windows, stores: Sequence[Store]) -> fl
         for store in sorted(stores, key=lambda store: store.folder):
             stack.enter_context(waiting_lock(store.folder / WRITE_LOCK, "the same features"))
             store.remove_unusable()
+            store.establish(upstream)
+            stack.callback(store.establish, upstream)
             stack.callback(store.flush)
         is_first = keys.select(pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
         lacking = {store: store.missing(keys) & is_first for store in stores}
@@ -71,4 +73,5 @@ def _fill(
                             keys.row(row), values, seconds_per_sample * windows.num_samples[row]
                         )
                 store.flush_if_due()
+                store.establish(upstream)
             advance(batch_samples)

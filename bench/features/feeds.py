@@ -1,23 +1,26 @@
 """The three feeds. Each gives the same `States` for the same windows, at different cost."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._utils.progress import say
 from ..._utils.threads import map_ahead
 from ...tasks.audio import SAMPLE_RATE
 from ...tasks.protocol.windows import Windows
 from ...upstreams.contract import batches_within
 from ...upstreams.upstream import Upstream
-from .extraction import DECODING_THREADS
-from .states import States, encode
-from .store import Store, StoreReader
+from .extraction import DECODING_THREADS, extract
+from .states import States, encode, pool
+from .store import Packed, Store, StoreReader
 
 _POOLED_IN_MEMORY_BYTES = 2 << 30
 _SCORING_BYTES = 1 << 30
+_REFILLS = 3
 
 
 class Batch:
@@ -87,21 +90,44 @@ class FramesFeed(Feed):
         self, windows: Windows, indices: Sequence[int], upstream: Upstream, store: Store
     ) -> None:
         super().__init__(windows, indices, upstream)
-        places = store.locate(windows.keys())
+        self._store, self._refills_left = store, _REFILLS
+        self._open_reader()
+
+    def _open_reader(self) -> None:
+        places = self._store.locate(self.windows.keys())
         self.extraction_seconds = float(places["cost_seconds"].sum())
-        self._reader = StoreReader(store, places, indices)
+        self._reader = StoreReader(self._store, places, self.indices)
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Batch]:
-        for rows, values in map_ahead(lambda rows: (rows, self._reader.read(rows)), batches, 1):
-            yield self._batch(rows, values.to(self.upstream.device))
+        for rows, packed in map_ahead(lambda rows: (rows, self._reader.read(rows)), batches, 1):
+            values, lengths = packed or self._recover(rows)
+            yield self._batch(rows, values.to(self.upstream.device), lengths)
 
-    def _batch(self, rows: np.ndarray, values: Tensor) -> Batch:
+    def _recover(self, rows: np.ndarray) -> Packed:
+        """Extract again what was deleted. If that keeps happening, do without the store."""
+        while not (packed := self._reader.read(rows)) and self._refills_left:
+            self._refills_left -= 1
+            say(f"Features have gone from {self._store.folder}, so they are extracted again.")
+            with suppress(OSError):  # the store may be read-only
+                self.audio_seconds += extract(self.upstream, self.windows, [self._store])
+            self._open_reader()
+        if packed:
+            return packed
+        clips = []
+        for part in rows[:, None]:  # one at a time, as these may be all the windows
+            self.audio_seconds += float(self.windows.num_samples[part].sum()) / SAMPLE_RATE
+            ids = self.windows.clip_ids(part).to_list()
+            states = encode(self.upstream, self.windows.read(part), self.indices, ids)
+            clips += map(pool, states) if self._store.kind == "pooled" else states
+        return torch.cat(clips, dim=1), [clip.shape[1] for clip in clips]
+
+    def _batch(self, rows: np.ndarray, values: Tensor, lengths: list[int]) -> Batch:
         batch = Batch(self, rows)
-        batch.states = self._states(rows, values)
+        batch.states = self._states(values, lengths)
         return batch
 
-    def _states(self, rows: np.ndarray, values: Tensor) -> States:
-        return States(values, self._reader.num_rows[rows].tolist(), self.indices)
+    def _states(self, values: Tensor, lengths: list[int]) -> States:
+        return States(values, lengths, self.indices)
 
 
 class PooledFeed(FramesFeed):
@@ -115,8 +141,9 @@ class PooledFeed(FramesFeed):
         super().__init__(windows, indices, upstream, store)
         self._in_memory = None
         if 8 * len(windows) * len(indices) * upstream.width < _POOLED_IN_MEMORY_BYTES:
-            values = self._reader.read(np.arange(len(windows))).to(upstream.device)
-            self._in_memory = values.unflatten(1, (-1, 2))
+            rows = np.arange(len(windows))
+            values, _ = self._reader.read(rows) or self._recover(rows)
+            self._in_memory = values.to(upstream.device).unflatten(1, (-1, 2))
 
     @property
     def scoring_samples(self) -> int:
@@ -128,8 +155,9 @@ class PooledFeed(FramesFeed):
             return
         for rows in batches:
             positions = torch.from_numpy(rows).to(self._in_memory.device)
-            yield self._batch(rows, self._in_memory.index_select(1, positions).flatten(1, 2))
+            values = self._in_memory.index_select(1, positions).flatten(1, 2)
+            yield self._batch(rows, values, [2] * len(rows))
 
-    def _states(self, rows: np.ndarray, values: Tensor) -> States:
+    def _states(self, values: Tensor, lengths: list[int]) -> States:
         raw, normed = values[:, 0::2].contiguous(), values[:, 1::2].contiguous()
-        return States(raw, [1] * len(rows), self.indices, normed)
+        return States(raw, [1] * len(lengths), self.indices, normed)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from ..._utils.files import digest, remove_scratch, write_json
+from ..._utils.files import despite_removal, digest, remove_scratch, write_json
 from ..._utils.locks import is_locked
 
 PROBE_FILE = "probe.npy"
@@ -57,9 +57,15 @@ def lock(cache_dir: Path) -> FileLock:
 
 def can_write(cache_dir: Path) -> bool:
     """False if the cache is read-only, another user's, or too full even for a lock."""
-    try:
+
+    def check() -> bool:
         with lock(cache_dir):
-            return is_writable(cache_dir / "features")
+            # `stat` raises if the folder has just been deleted.
+            return is_writable(folder) or not folder.stat()
+
+    folder = cache_dir / "features"
+    try:
+        return despite_removal(check)
     except OSError:
         return False
 
@@ -68,16 +74,20 @@ def is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK, effective_ids=True)
 
 
-def create(cache_dir: Path, facts: dict[str, Any]) -> Path:
-    folder = cache_dir / "features" / f"{facts['key']}-{facts['kind']}-{uuid.uuid4().hex[:8]}"
-    write_json(folder / _MARKER_FILE, facts | {"checksum": digest(facts)})
-    return folder
+def new_folder(cache_dir: Path, facts: dict[str, Any]) -> Path:
+    return cache_dir / "features" / f"{facts['key']}-{facts['kind']}-{uuid.uuid4().hex[:8]}"
+
+
+def mark(folder: Path, facts: dict[str, Any]) -> None:
+    """Make the folder a store, unless it is one."""
+    if not (folder / _MARKER_FILE).exists():
+        write_json(folder / _MARKER_FILE, facts | {"checksum": digest(facts)})
 
 
 def list_stores(cache_dir: Path) -> list[StoreInfo]:
     """The stores that lidbench wrote, least recently used first."""
     found = []
-    for marker in (cache_dir / "features").glob(f"*/{_MARKER_FILE}"):
+    for marker in despite_removal(lambda: [*(cache_dir / "features").glob(f"*/{_MARKER_FILE}")]):
         folder = marker.parent
         if _STORE_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
             with suppress(OSError):  # it has just been removed, or is not ours to read
@@ -107,7 +117,7 @@ def size_of(folder: Path) -> int:
 def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
     """Protect a store from eviction during the block and, with `pin`, after it."""
     (folder / "leases").mkdir(exist_ok=True)
-    (folder / _MARKER_FILE).touch()
+    os.utime(folder / _MARKER_FILE)
     if pin:
         (folder / "leases" / f"{pin.name}.pin").write_text(str(pin.holder or ""), "utf-8")
     path = folder / "leases" / f"{uuid.uuid4().hex}.lock"
@@ -119,7 +129,7 @@ def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
 
 
 def unpin(cache_dir: Path, pin: str) -> None:
-    for path in (cache_dir / "features").glob(f"*/leases/{pin}.pin"):
+    for path in despite_removal(lambda: [*(cache_dir / "features").glob(f"*/leases/{pin}.pin")]):
         with suppress(OSError):  # a cache that has become read-only
             path.unlink()
 

@@ -9,6 +9,7 @@ import io
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from ..._utils.checksums import checksummed, is_intact, read_intact
-from ..._utils.files import remove_scratch, stamp
+from ..._utils.files import despite_removal, remove_scratch, stamp
 from ..._utils.progress import progress, say
 from ..._utils.threads import map_ahead, num_cores
 from ...tasks.audio.index import AUDIO_KEY
-from .space import SHARD_FILE
+from ...upstreams.upstream import Upstream
+from . import space
+from .probe import save_probe
 
 _SHARD_BYTES = 256 << 20
 # The most work that a kill can lose.
@@ -42,14 +45,23 @@ _INDEX_SCHEMA = {
 # Each shard is read for its checksum once in a process, and again only if its file changes.
 _verdicts: dict[tuple[Path, tuple[int, ...] | None], bool] = {}
 
+Packed = tuple[Tensor, list[int]]
+"""Some windows' rows as `(states, rows, width)`, and how many of them each window has."""
+
 
 class Store:
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.folder = folder
+        self.folder, self._facts = folder, facts
         self.kind: str = facts["kind"]
         self.indices: list[int] = list(facts["states"])
         self._pending: list[tuple[tuple, Tensor, float]] = []
         self._pending_bytes, self._flushed = 0, time.monotonic()
+
+    def establish(self, upstream: Upstream) -> None:
+        """Write what makes the folder a store, if it is new or someone has deleted that."""
+        despite_removal(lambda: space.mark(self.folder, self._facts))
+        if not (probe := self.folder / space.PROBE_FILE).exists():
+            despite_removal(lambda: save_probe(probe, upstream))
 
     def locate(self, keys: pl.DataFrame, verify: bool = True) -> pl.DataFrame:
         """Each key's place in a shard, in the same order; `shard` is null where it has none.
@@ -69,16 +81,17 @@ class Store:
 
     def remove_unusable(self) -> None:
         """Delete unfinished and damaged shards. The caller must hold the write lock."""
-        remove_scratch(self.folder)
         usable = self._tables()
-        for path in self.folder.iterdir():
-            if SHARD_FILE.fullmatch(path.name) and path.stem not in usable:
-                path.unlink()
+        with suppress(FileNotFoundError):
+            remove_scratch(self.folder)
+            for path in self.folder.iterdir():
+                if space.SHARD_FILE.fullmatch(path.name) and path.stem not in usable:
+                    path.unlink()
 
     def _tables(self) -> dict[str, bytes]:
         """The tables of the shards that are finished and not known to be damaged."""
         tables = {}
-        for path in sorted(self.folder.glob("*.table")):
+        for path in despite_removal(lambda: sorted(self.folder.glob("*.table"))):
             shard = self._shard_version(path.stem)
             if shard[1] and _verdicts.get(shard, True) and (table := read_intact(path)):
                 tables[path.stem] = table
@@ -111,8 +124,11 @@ class Store:
     def flush(self) -> None:
         pending, self._pending = self._pending, []
         self._pending_bytes, self._flushed = 0, time.monotonic()
-        if not pending:
-            return
+        if pending:
+            with suppress(FileNotFoundError, FileExistsError):  # the feed misses it, and asks again
+                self._write_shard(pending)
+
+    def _write_shard(self, pending: list[tuple[tuple, Tensor, float]]) -> None:
         name = uuid.uuid4().hex[:16]
         values = torch.cat([values for _, values, _ in pending], dim=1).contiguous()
         # numpy has no bf16, so those bits travel as int16.
@@ -135,19 +151,23 @@ class StoreReader:
     """Reads windows that `Store.locate` found, through memory maps."""
 
     def __init__(self, store: Store, places: pl.DataFrame, indices: Sequence[int]) -> None:
-        self.num_rows = places["num_rows"].to_numpy()
-        self._first_row, self._shard = places["first_row"].to_numpy(), places["shard"]
+        self._num_rows = places["num_rows"].fill_null(0).to_numpy()
+        self._first_row, self._shard = places["first_row"].fill_null(0).to_numpy(), places["shard"]
         positions = [store.indices.index(index) for index in indices]
         self._positions = slice(None) if list(indices) == store.indices else positions
         self._open = lru_cache(_OPEN_SHARDS)(
             lambda name: np.asarray(np.load(store.folder / f"{name}.npy", mmap_mode="r"))
         )
 
-    def read(self, rows: np.ndarray) -> Tensor:
-        """The windows' rows, packed as `(states, rows, width)`."""
-        places = zip(
-            self._shard.gather(rows), self._first_row[rows], self.num_rows[rows], strict=True
-        )
-        parts = [self._open(name)[self._positions, first : first + n] for name, first, n in places]
+    def read(self, rows: np.ndarray) -> Packed | None:
+        """None if any of the windows is not, or no longer, in the store."""
+        names, lengths = self._shard.gather(rows), self._num_rows[rows].tolist()
+        if names.has_nulls():
+            return None
+        places = zip(names, self._first_row[rows], lengths, strict=True)
+        try:
+            parts = [self._open(name)[self._positions, at : at + n] for name, at, n in places]
+        except (OSError, ValueError, EOFError):
+            return None
         values = torch.from_numpy(np.concatenate(parts, axis=1))
-        return values.view(torch.bfloat16) if values.dtype == torch.int16 else values
+        return values.view(torch.bfloat16) if values.dtype == torch.int16 else values, lengths

@@ -14,12 +14,13 @@ from ... import UserError
 from ..._utils.files import digest, stamp
 from ..._utils.locks import is_locked
 from ...leaderboard.record.identity import same_signatures, system_key, training_data_key
-from ...leaderboard.record.layout import AMENDMENTS_FILE, ATTRIBUTION_FILE, RESULT_FILE
+from ...leaderboard.record.layout import AMENDMENTS_FILE, RESULT_FILE
 from ...leaderboard.record.schema import FORMAT, Result
 from ...leaderboard.record.storage import amend, read_result
 from ..config.keys import Config
 from .identity import code_fingerprint, system_facts
-from .status import StatusFile, is_whole
+from .integrity import is_whole, lacks_attribution
+from .status import StatusFile
 
 
 @dataclass(eq=False)
@@ -117,7 +118,7 @@ class Cell:
     @property
     def is_done(self) -> bool:
         folder = self.run_dir
-        return bool(folder and (not self.config.attribute or (folder / ATTRIBUTION_FILE).exists()))
+        return bool(folder and not lacks_attribution(folder, self.config.attribute))
 
     @property
     def needs_signatures(self) -> bool:
@@ -162,7 +163,8 @@ class Cell:
 
     def record(self, state: str) -> None:
         run = folder.name if (folder := self.run_dir) else None
-        self.status_file.record(state, reason=None, run=run, lock=self.lock_path.name)
+        facts = {"run": run, "lock": self.lock_path.name, "attribute": self.config.attribute}
+        self.status_file.record(state, reason=None, **facts)
 
 
 def stored_result(folder: Path) -> Result | None:

@@ -13,12 +13,13 @@ import polars as pl
 import yaml
 
 from ... import __version__
-from ..._utils.files import atomic
+from ..._utils.files import atomic, write_json
 from ...leaderboard.record import layout, storage
-from ...leaderboard.record.schema import FORMAT, PHASES, Cost, Result
+from ...leaderboard.record.schema import FORMAT, PHASES, Attribution, Cost, Result
 from ...tasks.metrics import compute_metrics
 from ..config.keys import KEYS
 from ..config.schema import Role
+from .integrity import checksums_kept
 
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "soundfile", "soxr", "av")
 
@@ -48,7 +49,8 @@ def write_result(
     }
     if earlier:
         added = {section: result[section] for section in ("data", "metrics", "cost")}
-        added["config"] = {key: result["config"][key] for key in ("data", "speech", "test_sets")}
+        inputs = ("data", "speech", "test_sets", "columns")
+        added["config"] = {key: result["config"][key] for key in inputs}
         result = _merged(earlier, added)
         result["data"]["notes"] = facts["data"]["notes"]  # one may have said that no test exists
     checked = msgspec.convert(result, Result)
@@ -56,6 +58,11 @@ def write_result(
         portable = _without(result["config"], Role.LOCAL)
         scratch.write_text(yaml.safe_dump(portable, sort_keys=False, allow_unicode=True), "utf-8")
     storage.write_run(run_dir, checked, scores)
+
+
+def save_attribution(run_dir: Path, attribution: Attribution) -> None:
+    with checksums_kept(run_dir):
+        write_json(run_dir / layout.ATTRIBUTION_FILE, attribution)
 
 
 def _without(config: Mapping[str, Any], role: Role) -> dict[str, Any]:

@@ -1,24 +1,22 @@
 """What became of each cell, kept in `OUT/.cells` so that any process can tell."""
 
-import json
 import subprocess
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
 
 from ... import UserError
 from ..._utils.errors import reason
-from ..._utils.files import stamp, write_json
+from ..._utils.files import read_json, write_json
 from ..._utils.locks import is_locked
-from ...leaderboard.record.layout import RESULT_FILE, WEIGHTS_FILE, scores_path
+from .integrity import CELLS_FOLDER, is_whole, lacks_attribution
 
 STATES = ("done", "running", "pending", "failed")
 SLURM_FOLDER = ".slurm"
-_FOLDER = ".cells"
 
 
 class Status(TypedDict):
@@ -39,7 +37,7 @@ class StatusFile:
 
     @property
     def folder(self) -> Path:
-        return self.out / _FOLDER
+        return self.out / CELLS_FOLDER
 
     @property
     def log_path(self) -> Path:
@@ -54,12 +52,12 @@ class StatusFile:
 
     def note(self, **facts: Any) -> None:
         """Only a change is written, so finished runs can be had from a full or read-only disk."""
-        old = _read(self._path)
+        old = read_json(self._path)
         if (new := old | {"cell": self.label} | facts) != old:
             write_json(self._path, new)
 
     def read(self) -> dict[str, Any]:
-        return _read(self._path)
+        return read_json(self._path)
 
     def fail(self, error: BaseException) -> None:
         self.log("".join(traceback.format_exception(error)))
@@ -81,34 +79,12 @@ class StatusFile:
 
 def statuses(out: Path) -> list[Status]:
     queue = cache(queued_jobs)
-    found = [_status(path, queue) for path in (out / _FOLDER).glob("*.json")]
+    found = [_status(path, queue) for path in (out / CELLS_FOLDER).glob("*.json")]
     if not found:
         raise UserError(f"{out} holds no runs. Give the folder that was named with out=.")
     # Several requests, such as one with a further test set, may have led to one run.
     found = {status["run_dir"] or id(status): status for status in found}.values()
     return sorted(found, key=lambda status: (STATES.index(status["state"]), status["cell"]))
-
-
-def is_whole(run_dir: Path) -> bool:
-    """Whether a run's result can be read, and the files that it promises are there."""
-    path = run_dir / RESULT_FILE
-    promised = _promised_files(path, stamp(path))
-    return bool(promised) and all(file.is_file() for file in promised)
-
-
-@lru_cache(maxsize=1 << 15)
-def _promised_files(path: Path, version: object) -> list[Path]:
-    """A sweep asks often, so each version of the result is parsed once."""
-    result = _read(path)
-    splits = result["metrics"] if isinstance(result.get("metrics"), dict) else ()
-    weights = [path.with_name(WEIGHTS_FILE)] if splits and "training" in result else []
-    return [*weights, *(scores_path(path.parent, split) for split in splits)]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
-    return {}
 
 
 def queued_jobs() -> set[str] | None:
@@ -120,7 +96,7 @@ def queued_jobs() -> set[str] | None:
 
 
 def _status(path: Path, queue: Callable[[], set[str] | None]) -> Status:
-    facts = _read(path)
+    facts = read_json(path)
     state, why = facts.get("state"), facts.get("reason")
     if state not in STATES:
         state, why = "pending", "Its status file is damaged. The same command renews it."
@@ -131,6 +107,8 @@ def _status(path: Path, queue: Callable[[], set[str] | None]) -> Status:
         state, why = "pending", "It was interrupted. The same command resumes it."
     if state == "done" and not is_whole(run_dir):
         state, why = "pending", "Its run folder was removed or damaged."
+    if state == "done" and lacks_attribution(run_dir, bool(facts.get("attribute"))):
+        state, why = "pending", "Its attribution was removed or damaged."
     if state == "pending" and (job := facts.get("job")):
         jobs = queue()
         has_left = jobs is not None and job not in jobs

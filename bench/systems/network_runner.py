@@ -7,9 +7,8 @@ from typing import Any
 import polars as pl
 import torch
 
-from ..._utils.files import remove_scratch, write_json
+from ..._utils.files import remove_scratch
 from ..._utils.progress import progress, say
-from ...leaderboard.record.layout import ATTRIBUTION_FILE
 from ...tasks.protocol.task_data import TaskData
 from ...upstreams.seeding import seeded
 from ...upstreams.sources import Located
@@ -23,6 +22,7 @@ from ..features.planning import FeedRequest, claim_stores, fill_stores, open_fee
 from ..features.space import Pin
 from ..objectives.scoring import run_over
 from ..runs.cell import Cell
+from ..runs.results import save_attribution
 from ..training.fitting import fit_backend, fit_head, fit_transforms
 from ..training.learner import Learner
 from ..training.loop import Trainer, charged_to
@@ -114,7 +114,7 @@ class NetworkRunner(Runner):
             from ..attribution.layers import attribute_layers  # Captum is slow to import
 
             attribution = attribute_layers(system.model, system.objective, self._feed)
-            write_json(cell.run_dir / ATTRIBUTION_FILE, attribution)
+            save_attribution(cell.run_dir, attribution)
 
 
 def _describe(upstream: Upstream) -> str:

@@ -19,25 +19,31 @@ from ..config.keys import Config
 from ..config.resolution import resolve, stored_settings
 from ..config.settings import Settings, flatten, only
 from ..config.trust import check_trusted
+from ..config.unused import check_idle, check_used
 from ..ranks import choose_device
 from ..runs.identity import code_fingerprint, has_plugin, system_facts
+from ..runs.integrity import check_weights
 from .base import System
 from .fusion.system import RestoredFusion
 
 # Where the run's author kept things says nothing about this machine.
 _LOCAL_KEYS = ("device", "devices", "feed", "cache.dir", "cache.max_gb")
 _RELOCATABLE_KEYS = ("upstream", "head", "data", "speech")
+_CORPUS_KEYS = ("data", "speech", "test_sets", "feed", "cache.max_gb")
 _CHANGED = (
     "The {part} is not the one that this run was trained with: its weights, code or files have "
     "changed. Name the original with {part}=, or train again."
 )
 
 
-def restore(run_dir: Path, overrides: Settings, trust: bool) -> System:
+def restore(run_dir: Path, overrides: Settings, trust: bool, reads_corpus: bool = False) -> System:
     """`overrides` may say where the run's files lie now, and which device and cache to use."""
     result = read_result(run_dir)
+    check_weights(run_dir)
     if "fusion" in result:  # it is made of runs, and has no config of its own
         return RestoredFusion(result, overrides, partial(restore, trust=trust))
+    check_idle(overrides, ["devices"], "nothing is trained")
+    check_idle(overrides, () if reads_corpus else _CORPUS_KEYS, "only the given audio is read")
     config, upstream = _config(result, overrides, trust), result.get("upstream", {})
     card, head = config.card, config.head_spec
     pinned = card and replace(card, revision=upstream.get("revision") or card.revision)
@@ -73,6 +79,7 @@ def _config(result: Result, overrides: Settings, trust: bool) -> Config:
         check_trusted(stored)  # what the user names needs no asking
     config = resolve(stored | overrides)
     config.head_spec.check(config.head_options)
+    check_used([(overrides, config)])
     return config
 
 

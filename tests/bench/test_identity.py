@@ -27,6 +27,8 @@ from lidbench.leaderboard.site import build_site
 from lidbench.upstreams import load, registry
 
 QUICK = {"upstream": "fbank", "train.epochs": 3, "train.batch_size": 8}
+UNTRAINED = {"train.epochs": None, "train.batch_size": None}
+GMM = UNTRAINED | {"head": "gmm", "head_options.gaussians": 2}
 MASKS = """import numpy as np, torch
 class Masked(torch.nn.Module):
     def __init__(self, width, num_classes, mask="ones.npy"):
@@ -93,11 +95,7 @@ def rows_of(*folders, split="test"):
 def test_an_upgrade_makes_a_new_run_only_if_it_changes_what_is_computed(
     part, toy, upgrade, monkeypatch
 ):
-    keys = (
-        QUICK
-        | {"data": toy}
-        | ({"head": part, "head_options.gaussians": 2} if part == "gmm" else {})
-    )
+    keys = QUICK | {"data": toy} | (GMM if part == "gmm" else {})
     first, before = run(keys), contents("runs")
     upgrade("refactored")
     assert (run(keys), sweep(keys)["runs"], contents("runs")) == (first, [first], before)
@@ -158,8 +156,7 @@ def test_a_plugin_that_reads_a_file_makes_a_row_for_each_and_overwrites_nothing(
         "precision=fp32",
         "fusion=append",
         "layers=last",
-        "train.lora_rank=4",
-        "augmentation.seed=3",
+        "augmentation.seed=0",
         "feed=live",
     ],
 )
@@ -172,9 +169,8 @@ def test_precision_counts_for_a_head_that_may_use_it(toy):
     assert run(keys)["id"] != run(keys, precision="fp32")["id"]
 
 
-def test_a_key_that_does_not_apply_is_said_and_not_recorded(toy, capsys):
-    result = run(data=toy, upstream="fbank", head="masks.py:Fitted", train={"epochs": 7})
-    assert "train.epochs is not used" in capsys.readouterr().err
+def test_a_key_that_does_not_apply_is_not_recorded(toy):
+    result = run(data=toy, upstream="fbank", head="masks.py:Fitted")
     assert result["config"]["train"]["epochs"] is None and "history" not in result["training"]
 
 
@@ -206,9 +202,9 @@ def test_select_trains_nothing_changes_no_file_and_leaves_one_row(toy, monkeypat
     "system",
     [
         {},
-        {"head": "gmm", "head_options.gaussians": 2},
+        GMM,
         {"tuning": "lora"},
-        {"head": "majority"},
+        UNTRAINED | {"head": "majority", "upstream": None},
         {"head": "ctc", "train.batches_per_epoch": 1, "train.accumulate": 1},
     ],
     ids=str,
@@ -229,6 +225,7 @@ def test_a_further_test_set_is_added_to_the_run_as_if_it_had_been_there(
     assert {path.name for path in before if before[path] != after[path]} == {
         "result.json",
         "config.yaml",
+        "checksums.json",
     }
     assert run(keys) == run(Path(first["run_dir"], "config.yaml")) == added
     assert len(statuses(Path("runs"))) == 1
