@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+import time
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,17 @@ import soundfile
 
 from ... import UserError
 from ..._utils.files import atomic, write_json
-from ..._utils.progress import progress, say
-from ..._utils.threads import map_ahead
+from ..._utils.progress import duration, progress, say
 from .. import audio
 from . import slingua
 from .common import read_state
 
 VIDEO_URL = "https://www.youtube.com/watch?v={}"
 _PEAK = 10 ** (-5 / 20)  # the publisher normalises to -5 dBFS
-_NUM_THREADS = 4
+# YouTube blocks a guest who asks for more.
+_VIDEOS_PER_HOUR = 300
+_RUNTIMES = ("deno", "node")
+_INSTALL = 'Run: pip install "yt-dlp[default,deno]"'
 _BLOCK_SAMPLES = 600 * audio.SAMPLE_RATE
 # So many new failures in a row mean that the connection is at fault, not the videos.
 _MAX_FAILURES_IN_A_ROW = 50
@@ -28,17 +32,23 @@ _MAX_FAILURES_IN_A_ROW = 50
 def download_missing(source: Path, files: Path) -> None:
     """Download videos into `files`. A second call continues, and retries those that failed."""
     if find_spec("yt_dlp") is None:
-        raise UserError("Downloading Slingua needs yt-dlp. Run: pip install yt-dlp")
+        raise UserError(f"Downloading Slingua needs yt-dlp. {_INSTALL}")
     targets = _missing_videos(source, files)
     log = slingua.download_folder(files) / "failures.json"
     earlier = read_state(log)
     failures = {video: reason for video, reason in earlier.items() if video in targets}
     videos = sorted(targets, key=lambda video: video in earlier)
-    in_a_row = 0
+    if videos:
+        _check_javascript()
+        hours = len(videos) / _VIDEOS_PER_HOUR
+        say(f"At {_VIDEOS_PER_HOUR} videos an hour, this takes at least {duration(3600 * hours)}.")
+    in_a_row, next_start, logger = 0, 0.0, _Warnings("yt-dlp")
     try:
         with progress("Downloading Slingua", len(videos)) as advance:
-            reasons = map_ahead(lambda v: _download(v, targets[v]), videos, _NUM_THREADS)
-            for video, reason in zip(videos, reasons, strict=True):
+            for video in videos:
+                time.sleep(max(0.0, next_start - time.monotonic()))
+                next_start = time.monotonic() + 3600 / _VIDEOS_PER_HOUR
+                reason = _download(video, targets[video], logger)
                 advance(1)
                 failures.pop(video, None)
                 if reason:
@@ -56,6 +66,32 @@ def download_missing(source: Path, files: Path) -> None:
         say(f"The reasons for the rest are in {log}.")
 
 
+def _check_javascript() -> None:
+    """Without it yt-dlp only warns, and YouTube withholds some or all of a video's formats."""
+    import yt_dlp.globals  # pyright: ignore[reportMissingImports] - the stubs lack it
+
+    if find_spec("yt_dlp_ejs") is None:
+        raise UserError(f"For YouTube, yt-dlp needs its default extra. {_INSTALL}")
+    runtimes = (yt_dlp.globals.supported_js_runtimes.value[name]().info for name in _RUNTIMES)
+    if not any(runtime and runtime.supported for runtime in runtimes):
+        raise UserError(
+            "For YouTube, yt-dlp needs a JavaScript runtime, and finds no Deno or Node.js that is "
+            f"new enough. {_INSTALL}"
+        )
+
+
+class _Warnings(logging.Logger):
+    """Says each of yt-dlp's warnings once. Its errors are kept as the reasons for failures."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._say_once = cache(say)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            self._say_once(f"{self.name}: {record.getMessage()}")
+
+
 def _missing_videos(source: Path, files: Path) -> dict[str, Path]:
     """Each missing video's target path. Evaluation videos without labels are not needed."""
     lists, on_disk = slingua.read_lists(source), slingua.audio_on_disk(source, files)
@@ -67,15 +103,13 @@ def _missing_videos(source: Path, files: Path) -> dict[str, Path]:
     }
 
 
-def _download(video: str, target: Path) -> str | None:
+def _download(video: str, target: Path, logger: logging.Logger) -> str | None:
     """Download a video to `target`. Returns the error message if that fails."""
     from yt_dlp import YoutubeDL
     from yt_dlp.utils import DownloadError
 
     # An interrupted transfer stays in this hidden folder, where yt-dlp continues it.
     unfinished = target.with_name(f".{video}")
-    silent = logging.Logger("yt-dlp")
-    silent.addHandler(logging.NullHandler())
     options: Any = {
         "format": "bestaudio/best",
         "paths": {"home": str(unfinished)},
@@ -83,7 +117,8 @@ def _download(video: str, target: Path) -> str | None:
         "noplaylist": True,
         "fixup": "never",
         "retries": 3,
-        "logger": silent,
+        "logger": logger,
+        "js_runtimes": {name: {} for name in _RUNTIMES},
         "color": "no_color",
     }
     reason = None

@@ -2,6 +2,7 @@ import io
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -146,8 +147,29 @@ def test_the_real_lists(source, put):
 
 
 @pytest.fixture
-def videos(server, monkeypatch):
+def javascript(tmp_path, monkeypatch):
+    """Stands in for the extras of yt-dlp, and gives the file of a Deno that only has a version."""
     pytest.importorskip("yt_dlp")
+    (tmp_path / "bin").mkdir()
+    (deno := tmp_path / "bin" / "deno").write_text("#!/bin/sh\necho deno 99.0.0\n")
+    deno.chmod(0o755)
+    monkeypatch.setattr("yt_dlp.utils._jsruntime._find_exe", lambda name: str(deno.with_name(name)))
+    found = slingua_download.find_spec
+    monkeypatch.setattr(slingua_download, "find_spec", lambda n: found(n.removesuffix("_ejs")))
+    return deno
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the download would have slept, on a clock that only sleeping moves."""
+    slept = []
+    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
+    monkeypatch.setattr(slingua_download, "time", clock)
+    return slept
+
+
+@pytest.fixture
+def videos(server, monkeypatch, javascript, waits):
     monkeypatch.setattr(slingua_download, "VIDEO_URL", server.url + "/{}.ogg")
 
     def serve(video, seconds=1):
@@ -185,11 +207,41 @@ def test_download_stops_when_everything_fails(lists, source, tmp_path, videos, m
         prepare("slingua", str(source), tmp_path / "out", download=True)
 
 
+def test_downloads_keep_a_guest_pace_and_show_warnings_once(
+    lists, source, tmp_path, videos, waits, monkeypatch, capsys
+):
+    from yt_dlp import YoutubeDL
+
+    def warn_and_extract(self, url):
+        self.report_warning("Some formats are missing")
+        return extract(self, url)
+
+    extract = YoutubeDL.extract_info
+    monkeypatch.setattr(YoutubeDL, "extract_info", warn_and_extract)
+    videos(DASH)
+    slingua_download.download_missing(source, tmp_path / "files")
+    assert waits == [0, 12, 12, 12, 12]
+    assert capsys.readouterr().err.count("yt-dlp: Some formats are missing") == 1
+
+
+@pytest.mark.parametrize("lack", ["runtime", "new runtime", "extra"])
+def test_what_youtube_needs_is_asked_for_before_any_download(
+    lists, source, tmp_path, server, videos, javascript, monkeypatch, lack
+):
+    if lack == "extra":
+        monkeypatch.setattr(slingua_download, "find_spec", {"yt_dlp": True}.get)
+    else:
+        javascript.write_text("#!/bin/sh\n" + "echo deno 1.0.0" * (lack == "new runtime"))
+    with pytest.raises(UserError, match=rf"needs .*{lack.split()[-1]}.*yt-dlp\[default,deno\]"):
+        slingua_download.download_missing(source, tmp_path / "files")
+    assert server.requests == []
+
+
 def test_no_audio_and_no_yt_dlp_give_the_next_step(lists, source, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="--download"):
         open_corpus(str(source))
     monkeypatch.setitem(sys.modules, "yt_dlp", None)
-    with pytest.raises(UserError, match="pip install yt-dlp"):
+    with pytest.raises(UserError, match=r"pip install .yt-dlp\[default,deno\]"):
         prepare("slingua", str(source), tmp_path / "out", download=True)
 
 
