@@ -1,5 +1,6 @@
 """FLEURS: a folder per language, with headerless lists and audio in archives, or with Parquet."""
 
+import re
 import shutil
 import tarfile
 import zlib
@@ -21,6 +22,7 @@ from .common import Row, file_stamp, folders_containing, make_corpus, numbered_l
 LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/, or its Parquet files"
 SPLITS = ("train", "dev", "test")
 _PARQUET_COLUMNS = {"path", "audio", "raw_transcription", "gender", "lang_group_id"}
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _GENDERS = {"0": "male", "1": "female", "2": "other"}
 ARCHIVE_ERRORS = (tarfile.TarError, zlib.error, EOFError)
 _CONFIGS = """
@@ -72,7 +74,7 @@ def read_list(path: Path, root: Path) -> dict[str, Row]:
     """The rows of `<config>/<split>.tsv` by audio file name, as yet without a path."""
     config, rows = path.parent.name, {}
     for origin, line in numbered_lines(path, root):
-        cells = line.strip().split("\t")  # quotes are text
+        cells = _cells(line)
         if len(cells) < 6 or not cells[1].endswith(".wav") or "/" in cells[1]:
             raise UserError(
                 f"{root}: {origin} is not a FLEURS row (seven cells between tabs, the second "
@@ -81,6 +83,18 @@ def read_list(path: Path, root: Path) -> dict[str, Row]:
         gender = cells[-1].lower() if cells[-1].isalpha() else None
         rows[cells[1]] = _row(config, path.stem, cells[1], cells[2], gender) | {"origin": origin}
     return rows
+
+
+def _cells(line: str) -> list[str]:
+    """Quotes are text, except those that a spreadsheet has put round a cell when saving it."""
+    cells = [cell.strip() for cell in line.strip().split("\t")]
+    are_all_quoted = all(map(_QUOTED.fullmatch, cells))
+    return [
+        cell[1:-1].replace('""', '"')
+        if are_all_quoted or ('""' in cell and _QUOTED.fullmatch(cell))
+        else cell
+        for cell in cells
+    ]
 
 
 def _row(config: str, split: str, name: str, text: str, gender: str | None) -> Row:

@@ -60,6 +60,7 @@ def _rows(folder: Path, root: Path, excluded: Counter[str], notes: list[str]) ->
         ]
     recordings = [row.pop("recording") for row in rows]
     excluded["recordings with no segments"] += len(scp.keys() - recordings)
+    excluded["lines of text with no utterance"] += len(texts.keys() - {row["id"] for row in rows})
     tables = add_labels(rows, recordings, folder, root, excluded)
     for row in rows:
         if line := texts.get(row["id"]):
@@ -83,6 +84,11 @@ def _rows(folder: Path, root: Path, excluded: Counter[str], notes: list[str]) ->
     notes += [
         f"{place / file.name} is not read: spans come from segments, and speakers from utt2spk."
         for file in sorted([*folder.glob("*rttm"), *folder.glob("*stm")])
+    ]
+    notes += [
+        f"{place / file.name} is empty."
+        for file in sorted([*folder.glob("segments"), *folder.glob("*[a-z]2[a-z]*")])
+        if file.is_file() and not file.stat().st_size
     ]
     return rows
 

@@ -1,6 +1,7 @@
 """Lhotse cuts, or recordings with supervisions, for one split or more. A supervision is a clip."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,7 +74,7 @@ def _choose(found: list[Manifest], named: Manifest | None) -> tuple[list[Manifes
 def _expecting(what: str, origin: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
             f"{origin} is not a Lhotse {what} ({error!r}). Write the file again with to_file."
         ) from error
@@ -98,6 +99,7 @@ def _as_cuts(
                     "Put that file there, or write cuts and name those."
                 )
             used.add(recording["id"])
+            _times(supervision)
             cut = {"id": supervision["id"], "start": 0, "duration": recording["duration"]}
         yield origin, cut | {"recording": recording, "supervisions": [supervision]}
     excluded["recordings with no supervision"] += len(recordings) - len(used) if own else 0
@@ -129,23 +131,30 @@ def _exclusion_reason(cut: Record) -> str | None:
 
 def _cut_rows(cut: Record, origin: str) -> list[Row]:
     supervisions = cut.get("supervisions") or [{"start": 0, "duration": cut["duration"]}]
-    rows = []
+    rows, (cut_start, cut_seconds) = [], _times(cut)
     for supervision in supervisions:
         # A supervision's times start at its cut, and may reach outside it.
-        start = max(0, supervision["start"])
-        end = min(cut["duration"], supervision["start"] + supervision["duration"])
+        first, seconds = _times(supervision)
+        start, end = max(0, first), min(cut_seconds, first + seconds)
         own, all_channels = _channels(supervision), _channels(cut)
         rows.append(
             {
                 "id": cut["id"] if len(supervisions) == 1 else f"{cut['id']}/{supervision['id']}",
                 "path": _paths(cut["recording"], own & all_channels or own or all_channels, origin),
-                "start": round(float(cut["start"] + start), 8),
-                "end": round(float(cut["start"] + end), 8),
+                "start": round(cut_start + start, 8),
+                "end": round(cut_start + end, 8),
                 "origin": origin,
             }
             | _labels(supervision, cut, cut["recording"])
         )
     return rows
+
+
+def _times(holder: Record) -> tuple[float, float]:
+    start, seconds = float(holder["start"]), float(holder["duration"])
+    if not math.isfinite(start + seconds):
+        raise ValueError(f"start {start}, duration {seconds}")
+    return start, seconds
 
 
 def _labels(*holders: Record) -> Row:
@@ -154,7 +163,8 @@ def _labels(*holders: Record) -> Row:
     for holder in holders:
         standard = ((name, holder.get(name)) for name in _LABELS[:4])
         for name, value in (*standard, *(holder.get("custom") or {}).items()):
-            if isinstance(value, str | int | float) and value != "":
+            is_number = isinstance(value, int | float) and math.isfinite(value)
+            if is_number or (isinstance(value, str) and value):
                 role = _role(name)
                 is_free = role in _LABELS and labels.get(role) is None
                 column = role if role and is_free else f"{name}_" if role else name

@@ -73,12 +73,13 @@ def records(file: Path) -> Iterator[tuple[str, Any]]:
 def _in_folder(folder: Path) -> list[Manifest]:
     named = sorted(file for kind in _MARKS for file in folder.glob(f"*{kind}*.json*"))
     files = (file for file in dict.fromkeys(named) if re.match(rf"[^.].*{_SUFFIX}", file.name))
-    # By its name alone, so that a file of cuts whose first line is spoilt is not passed over.
-    found = (
-        _manifest(file, "cuts") if "cuts" in file.name and _is_lines(file) else manifest_at(file)
-        for file in files
-    )
-    return [manifest for manifest in found if manifest]
+    return [manifest for file in files if (manifest := _by_name(file) or manifest_at(file))]
+
+
+def _by_name(file: Path) -> Manifest | None:
+    """So that a split whose first line is spoilt is not passed over."""
+    kinds = ("cuts", "supervisions") if _is_lines(file) else ("supervisions",)
+    return next((_manifest(file, kind) for kind in kinds if kind in file.name), None)
 
 
 def _manifest(file: Path, kind: str) -> Manifest:

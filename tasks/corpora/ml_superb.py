@@ -1,5 +1,6 @@
 """ML-SUPERB, version 1: its own 10-minute and 1-hour lists, with the folder names as labels."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -78,8 +79,15 @@ def _read_lists(folder: Path, root: Path, excluded: Counter[str]) -> list[Row]:
     for name, (split, track) in _LISTS.items():
         if split == "test" and folder.name in FEW_SHOT_IDS:
             split = "test_few_shot"
-        for origin, line in numbered_lines(folder / name, root):
+        lines = list(numbered_lines(folder / name, root))
+        excluded["empty lists"] += not lines
+        for origin, line in lines:
             fields = line.split(maxsplit=2)
+            if re.search(r'[,;"`]', fields[0]):
+                raise UserError(
+                    f"{root}: {origin} is not 'id original-id transcript' with tabs or spaces "
+                    "between them. Restore the list."
+                )
             if len(fields) < 3:
                 excluded["list lines with no transcript"] += 1
                 continue

@@ -118,6 +118,14 @@ def test_a_local_copy_with_archives_or_folders(source, unpacked):
     assert sorted(source.rglob("*")) == before
 
 
+def test_a_list_that_a_spreadsheet_has_saved_reads_the_same(put, source):
+    rows = ['7\t1.wav\t"Oh," I say\to\to\t9\tMALE', '7\t1.wav\t"""Oh,"" I say"\to\to\t9\t MALE']
+    rows.append('"7"\t"1.wav"\t"""Oh,"" I say"\t"o"\t"o"\t"9"\t"MALE"')
+    for row in rows:
+        read = fleurs.read_list(put("de_de/dev.tsv", row), source)["1.wav"]
+        assert (read["text"], read["gender"]) == ('"Oh," I say', "male")
+
+
 @pytest.fixture
 def hub(server, monkeypatch):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -94,6 +94,12 @@ def test_ml_superb_lists_tracks_and_exclusions(put, source):
     }
 
 
+def test_an_ml_superb_list_with_other_separators_is_named(put, source):
+    put("cv/deu/transcript_10min_train.txt", "cv_deu_1,original,three more words\n")
+    with pytest.raises(UserError, match=r"train\.txt line 1 is not 'id"):
+        open_corpus(str(source))
+
+
 def test_ml_superb_has_twenty_few_shot_languages_of_five_utterances():
     assert [len(ids) for ids in FEW_SHOT_IDS.values()] == [5] * 20
     assert {"cv_lit_000026", "voxpopuli_lit_001707"} <= FEW_SHOT_IDS["lit"]

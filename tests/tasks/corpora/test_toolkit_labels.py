@@ -109,10 +109,15 @@ def test_a_utt2spk_that_only_fills_the_place_names_no_speakers(kaldi, utt2spk):
 def test_other_kaldi_tables_are_kept_or_named(kaldi):
     tables = {"spk2gender": "ann f; bo m", "utt2phones": "a p q", "utt2dur": "a 9", "rttm": ""}
     tables |= {"utt2lang": "r1 en; r2 fr", "utt2spk": SPEAKERS, "scp": "r1 a; r2 b; r3 c"}
+    tables |= {"spk2utt": "", "text": "z stray"}
     corpus = kaldi(**SEGMENTED | tables)
     assert corpus.clips.select("gender", "end").rows() == [("f", 1), ("f", 2), ("m", 1)]
-    assert corpus.excluded == {"recordings with no segments": 1}
+    assert corpus.excluded == {
+        "recordings with no segments": 1,
+        "lines of text with no utterance": 1,
+    }
     assert corpus.notes[0].startswith("rttm is not read")
+    assert corpus.notes[1:] == ["spk2utt is empty."]
 
 
 def recording(name="r", **files):
@@ -177,7 +182,16 @@ def test_recordings_and_supervisions_need_no_cuts(put, source, pattern):
     ]
     assert corpus.excluded == {"recordings with no supervision": 2}
     for kind in ("recordings", "supervisions"):
-        assert open_corpus(str(path(kind, "test"))).clips["split"].to_list() == ["test"] * 2
+        assert open_corpus(str(path(kind, "test"))).clips["id"].to_list() == ["a", "b"]
+
+
+@pytest.mark.parametrize("spoilt", ["# checked", json.dumps(supervision("a", start=np.nan))])
+def test_spoilt_supervisions_are_named(source, put, spoilt):
+    write_records(source / "recordings.jsonl", recording())
+    write_records(source / "supervisions_train.jsonl", supervision("a", language="en"))
+    put("supervisions_test.jsonl", spoilt)
+    with pytest.raises(UserError, match=r"supervisions_test\.jsonl line 1 is not"):
+        open_corpus(str(source))
 
 
 def test_cuts_stand_in_for_the_supervisions_of_their_split_only(source):
