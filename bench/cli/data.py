@@ -126,5 +126,3 @@ def _show_audit(facts: dict[str, Any]) -> None:
             f"In {split}, the source alone gets {percent(rates['accuracy'])}% right "
             f"(the commonest language: {percent(rates['chance'])}%)."
         )
-    for split, count in audit["overlapping_train"].items():
-        print(f"{count:,} clip(s) of {split} repeat audio that training has seen.")

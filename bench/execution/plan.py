@@ -9,6 +9,7 @@ from pathlib import Path
 from ... import UserError, upstreams
 from ..._utils.files import digest
 from ..._utils.progress import say
+from ...tasks.protocol.facts import account_of
 from ...tasks.protocol.task_data import DataSpec, TaskData, prepare
 from ..config.keys import Config
 from ..features.space import Pin
@@ -109,9 +110,8 @@ def _describe(data: TaskData) -> str:
         f"{name} {split['clips']:,} ({split['minutes']:,.1f} min)"
         for name, split in facts["splits"].items()
     )
-    left_out = [f"Left out, {reason}: {count:,}." for reason, count in facts["excluded"].items()]
     summary = f"{facts['name']}: {len(data.languages)} languages; clips in {splits}."
-    return "\n".join([summary, *facts["notes"], *left_out])
+    return "\n".join([summary, *account_of(facts)])
 
 
 def status_file_of(config: Config, label: str) -> StatusFile:

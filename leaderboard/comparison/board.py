@@ -16,13 +16,15 @@ from ..._utils.files import digest
 from ...tasks.metrics import metric_named, statistics
 from ...tasks.metrics.baselines import BASELINES, train_counts
 from ..record.layout import RESULT_FILE
-from ..record.schema import Result, SplitFacts
+from ..record.schema import Result, SplitFacts, heard_in_training
 from ..record.storage import ranking_metric
 from ..record.summary import Summary
 from .naming import Name, row_names
 from .paths import corpus_name
 from .rows import Row, benchmark_key, grouped, task_variant, to_rows, upstream_name
 from .runs import Run, Split, SplitKey, load_runs
+
+_LEAKS = ("speakers_seen_in_train", "heard_clips", "repeated_clips")
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,10 @@ class Ranking:
     out_of_set: float | None
     """The number of clips in untrained languages."""
 
+    @property
+    def heard(self) -> str | None:
+        return heard_in_training(self.facts)
+
 
 @dataclass(frozen=True, eq=False)
 class Benchmark:
@@ -156,7 +162,7 @@ class Benchmark:
         """On voices heard in training a system can score without knowing the language."""
         return sorted(
             self.rankings,
-            key=lambda r: (r not in self.common, r.facts["speakers_seen_in_train"] > 0),
+            key=lambda r: (r not in self.common, bool(r.heard)),
         )
 
     @property
@@ -257,7 +263,7 @@ def _ranking(ranking_id: str, scored: list[Scored]) -> Ranking:
     metric, direction = next(iter(scored[0].result["task"]["metrics"].items()))
     facts = max(
         (each.result["data"]["splits"][name] for each in scored),
-        key=lambda facts: facts["speakers_seen_in_train"],
+        key=lambda facts: [facts.get(name, 0) for name in _LEAKS],
     )
     is_higher, ranked = direction == "higher", [s for s in scored if not _is_baseline(s.row)]
     entries = _entries(ranked, metric, -1 if is_higher else 1) if ranked else []

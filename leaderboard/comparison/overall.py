@@ -103,7 +103,9 @@ def system_name(row: Row) -> str:
 
 def _only_heard_voices(ranking: Ranking) -> bool:
     """Even Fbank nearly solves such a split, so scaling from it would magnify a clip or two."""
-    return 0 < ranking.facts["speakers"] == ranking.facts["speakers_seen_in_train"]
+    facts = ranking.facts
+    has_heard_all_voices = 0 < facts["speakers"] == facts["speakers_seen_in_train"]
+    return has_heard_all_voices or facts.get("heard_clips") == facts["clips"]
 
 
 def _column(benchmark: Benchmark, ranking: Ranking) -> Column:

@@ -29,6 +29,8 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     if variant := upstream.pop("variant", 0):  # it counted a plugin's unexplained changes
         upstream["fingerprint"] = digest([upstream["fingerprint"], variant])
 
+    for split, count in old["data"]["audit"].get("overlapping_train", {}).items():
+        result["data"]["splits"].get(split, {})["repeated_clips"] = count
     settings = _settings(old, kind)
     chosen = {key: settings.pop(key) for key in _CHOSEN_ON_DEV if key in settings}
     system = {"kind": kind, "settings": settings, "chosen_on_dev": chosen}

@@ -72,6 +72,10 @@ class SplitFacts(TypedDict):
     speakers: int
     """0 if the corpus names none."""
     speakers_seen_in_train: int
+    heard_clips: NotRequired[int]
+    """Those whose recording, or a copy of some of it, is in train too."""
+    repeated_clips: NotRequired[int]
+    """Those whose very sound training has seen, as dev and a publisher's lists may have."""
     domain: str
     """`speech` or `singing`."""
 
@@ -199,6 +203,13 @@ class Attribution(TypedDict):
     """The accuracy lost when the state is removed."""
     probes: list[float]
     """The accuracy of a linear probe on the state alone."""
+
+
+def heard_in_training(facts: SplitFacts) -> str | None:
+    """What a split shares with train, by which a system may score without knowing the language."""
+    if facts["speakers_seen_in_train"]:
+        return "voices"
+    return "recordings" if facts.get("heard_clips") or facts.get("repeated_clips") else None
 
 
 def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

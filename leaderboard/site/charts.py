@@ -181,8 +181,8 @@ def _across_splits(benchmark: Benchmark, styles: dict[str, int]) -> Iterator[Plo
     ticks, placed = [], []
     for x, ranking in enumerate(benchmark.rankings):
         facts = ranking.facts
-        voices = "heard" if facts["speakers_seen_in_train"] else "new"
-        kind = f"{facts['domain']}\n{voices} voices" if facts["speakers"] else facts["domain"]
+        voices = f"heard {ranking.heard}" if ranking.heard else facts["speakers"] and "new voices"
+        kind = f"{facts['domain']}\n{voices}" if voices else facts["domain"]
         ticks.append((x, f"{ranking.split}\n{kind}"))
         placed += _one_per_system(x, ranking.entries)
     if not placed:

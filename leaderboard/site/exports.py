@@ -88,6 +88,8 @@ def _record(benchmark: Benchmark, ranking: Ranking, entry: Entry) -> dict[str, A
         "groups": ranking.summary["groups"],
         "these_voices_only": ranking.summary["too_few"] is not None,
         "speakers_seen_in_train": ranking.facts["speakers_seen_in_train"],
+        "heard_in_training": ranking.heard,
+        "repeated_clips": ranking.facts.get("repeated_clips", 0),
         "pretrained_on_test": bool(entry.pretrained_on_test),
         "fused": row.is_fused,
         "fused_on_training_voices": row.is_fused_on_training_voices,
@@ -145,8 +147,10 @@ def _tables(board: Board, overall: Overall | None) -> Iterator[tuple[str, str, l
             note = wording.resampling(ranking)
             for name, value in ranking.baselines.items():
                 note += f" Baseline {name}: {wording.with_unit(value, first)}."
-            if ranking.facts["speakers_seen_in_train"]:
-                note += " Some test voices were heard in training."
+            if ranking.heard:
+                note += f" Some test {ranking.heard} were heard in training."
+            if count := ranking.facts.get("repeated_clips"):
+                note += f" Training saw the audio of {wording.counted(count, 'test clip')}."
             if any(entry.pretrained_on_test for entry in ranking.entries):
                 note += " † Pretrained on the test corpus."
             if any(entry.row.is_fused_on_training_voices for entry in ranking.entries):

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,18 +11,19 @@ import soxr
 import xxhash
 
 from ..limits import MAX_FILE_HOURS
+from . import sound
 from .containers import TRUNCATED, chain, container_fault
 from .decoders import Decoder, channel_weights, mono, open_audio
 from .errors import AudioError, as_audio_error
 from .paths import file_of, missing_or_empty
 from .paths import with_channel as with_channel
+from .sketch import Sketcher
 
 SAMPLE_RATE = 16_000
 SUFFIXES = frozenset(
     {".wav", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".m4a", ".mp4", ".aac", ".webm", ".mka"}
     | {".aif", ".aiff", ".au", ".caf", ".sph", ".wma", ".amr"}
 )
-_SILENCE_PEAK = 1e-4  # three steps of 16-bit audio, which dither stays below
 _MAX_PEAK = 1000
 _LENGTH_TOLERANCE_SECONDS = 1
 # Lossy decoders and the resampler need this much context to settle on either side of a span.
@@ -34,6 +36,8 @@ class AudioInfo(NamedTuple):
     num_samples: int
     lost_seconds: float = 0.0
     """How much audio could not be decoded, because of damage."""
+    sketch: bytes = b""
+    """From a `Sketcher`. The index stores it apart."""
 
 
 def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None) -> np.ndarray:
@@ -70,11 +74,15 @@ def num_channels(path: str) -> int:
         return decoder.num_channels
 
 
-def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
+def pieces(path: str | Path, start_sample: int, end_sample: int) -> Iterator[np.ndarray]:
+    """A span in pieces of 5 s, each decoded when it is asked for."""
     step = 5 * SAMPLE_RATE
-    starts = range(start_sample, end_sample, step)
-    pieces = (read(path, start, min(end_sample, start + step)) for start in starts)
-    return all(np.abs(piece).max() <= _SILENCE_PEAK for piece in pieces)
+    for start in range(start_sample, end_sample, step):
+        yield read(path, start, min(end_sample, start + step))
+
+
+def is_silent(path: str | Path, start_sample: int, end_sample: int) -> bool:
+    return all(map(sound.is_silent, pieces(path, start_sample, end_sample)))
 
 
 def inspect(path: str | Path) -> AudioInfo:
@@ -89,12 +97,14 @@ def inspect(path: str | Path) -> AudioInfo:
         _check_length(path, decoder.header_seconds)
         weights = channel_weights(path, decoder)
         samples_hash, num_frames = xxhash.xxh3_128(str(decoder.rate).encode()), 0
+        sketcher = Sketcher(decoder.rate)
         for channels in decoder.blocks(0, math.inf):
             block = mono(channels, weights)
             samples_hash.update(block.tobytes())
             num_frames += len(block)
             _check_samples(path, block)
             _check_length(path, num_frames / decoder.rate)
+            sketcher.add(block)
         if num_frames == 0:
             raise AudioError(path, "it holds no samples")
         missing_seconds = decoder.header_seconds - num_frames / decoder.rate
@@ -107,7 +117,7 @@ def inspect(path: str | Path) -> AudioInfo:
         raise AudioError(path, "most of it is damaged and cannot be decoded")
     content = samples_hash.hexdigest() if decoder.lossless else _hash_bytes(file, decoder, weights)
     num_samples = max(1, round(num_frames * SAMPLE_RATE / decoder.rate))
-    return AudioInfo(content, num_samples, round(lost_seconds, 3))
+    return AudioInfo(content, num_samples, round(lost_seconds, 3), sketcher.to_bytes())
 
 
 def _hash_bytes(file: str, decoder: Decoder, weights: np.ndarray | None) -> str:

@@ -1,6 +1,8 @@
 """Adds each clip's audio fingerprint and span in samples, decoding a file only when it is new."""
 
+import functools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
@@ -14,9 +16,13 @@ from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
 from .errors import AudioError
 from .paths import file_of, missing_or_empty
+from .sketch import Sketch
 
 AUDIO_KEY = ("content", "start_sample", "end_sample")
 """The columns that identify a stretch of audio, wherever its file lies."""
+
+LOST = "_lost_seconds"
+"""The column of how much of a clip's file is too damaged to decode."""
 
 BAD_AUDIO = "Some audio is missing or unreadable"
 FIX_AUDIO = "Fix these files or delete their rows. Relative paths start at the manifest's folder."
@@ -24,13 +30,13 @@ FIX_AUDIO = "Fix these files or delete their rows. Relative paths start at the m
 # Annotations are rounded and codecs pad, so an `end` may overshoot the file by this much.
 _END_TOLERANCE_SECONDS = 0.5
 _SAVE_INTERVAL_SECONDS = 30
-_SCHEMA = {"path": pl.String, "content": pl.String, "num_samples": pl.Int64}
+_SCHEMA = {"path": pl.String, "content": pl.String, "num_samples": pl.Int64, LOST: pl.Float64}
 # The stamp of each (path, content) that this process has indexed; hashed, as there are millions.
 _indexed: dict[int, int] = {}
 
 
 def index_audio(clips: pl.DataFrame, cache_dir: Path, hint: str = "") -> pl.DataFrame:
-    """Add the columns of `AUDIO_KEY` and `seconds`. Raises if any clip's audio is unusable."""
+    """Add the columns of `AUDIO_KEY`, `seconds` and `LOST`. Raises if any audio is unusable."""
     # Decoding a large corpus takes hours, so what is missing or empty is named first.
     paths = clips["path"].unique()
     bad = _with_faults(clips, {path: fault for path in paths if (fault := missing_or_empty(path))})
@@ -49,12 +55,30 @@ def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFra
     rows, faults = [], {}
     for path, file_stamp, key in zip(paths, stamps, keys, strict=True):
         if info := infos.get(key):
-            rows.append((path, info.content, info.num_samples))
+            rows.append((path, info.content, info.num_samples, info.lost_seconds))
             _indexed[hash((path, info.content))] = hash(file_stamp)
         else:
             faults[path] = errors[key]
     files = pl.DataFrame(rows, _SCHEMA, orient="row")
     return _with_sample_spans(clips, files), _with_faults(clips, faults)
+
+
+def sketches(paths: Sequence[str], cache_dir: Path) -> dict[str, Sketch]:
+    """Of files that have been indexed. One that the cache has lost is made again."""
+    keys = list(cache.file_keys(paths, [stamp(file_of(path)) for path in paths]))
+    places, infos = cache.sketch_places(cache_dir, keys), cache.load(cache_dir, keys)
+    inspect = functools.cache(audio.inspect)
+
+    def read(path: str, key: str) -> bytes:
+        stored = key in places and cache.read_sketch(cache_dir, places[key])
+        return stored or inspect(path).sketch
+
+    return {
+        path: Sketch(
+            (infos.get(key) or inspect(path)).num_samples, functools.partial(read, path, key)
+        )
+        for path, key in zip(paths, keys, strict=True)
+    }
 
 
 def check_unchanged(path: str, content: str) -> None:
@@ -109,7 +133,7 @@ def _inspect_files(
             if isinstance(outcome, AudioError):
                 errors[key] = outcome.fault
             else:
-                infos[key] = unsaved[key] = outcome
+                infos[key], unsaved[key] = outcome._replace(sketch=b""), outcome
             if time.monotonic() - saved_at > _SAVE_INTERVAL_SECONDS:
                 cache.save(cache_dir, unsaved)
                 unsaved, saved_at = {}, time.monotonic()

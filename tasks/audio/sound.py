@@ -32,3 +32,16 @@ def levels_have_sound(levels: np.ndarray) -> bool:
 
 def has_sound(wave: np.ndarray) -> bool:
     return levels_have_sound(frame_levels(wave))
+
+
+def is_silent(wave: np.ndarray) -> bool:
+    """Within three steps of 16-bit audio, which dither stays below."""
+    return bool(np.abs(wave).max() <= _SILENT_LEVEL)
+
+
+def is_blank(wave: np.ndarray) -> bool:
+    """Whether a wave is silent, a second or more without sound, or pure tones."""
+    if is_silent(wave) or (len(wave) >= 31 * FRAME_SAMPLES and not has_sound(wave)):
+        return True
+    power = np.sort(np.abs(np.fft.rfft((wave - wave.mean()) * np.hanning(len(wave)))) ** 2)
+    return bool(power[: -len(power) // 50].sum() < 1e-3 * power.sum())

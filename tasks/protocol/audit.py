@@ -1,19 +1,23 @@
-"""Checks the splits for shared speakers, sources that reveal the language, and leaked audio."""
+"""Checks the splits for shared speakers, telling sources, leaked audio and silence."""
 
+from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from .. import audio
-from ..audio import SAMPLE_RATE
+from ..._utils.wording import some
+from ..audio.cache import remembered
+from ..audio.index import AUDIO_KEY, sketches
+from ..audio.sound import FRAME_SAMPLES, levels_have_sound
 from ..manifest.tables import refuse
+from .leaks import find_leaks
+from .ledger import Ledger
 
-# Neighbouring spans touch, and their times are rounded.
-_MIN_OVERLAP_SAMPLES = SAMPLE_RATE // 20
 
-
-def audit(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, Any]:
+def audit(clips: pl.DataFrame, ledger: Ledger) -> dict[str, Any]:
+    """Raises if a test clip leaks, and notes in the `ledger` whatever else a user must know."""
     sizes = clips.group_by("split", "language").agg(
         clips=pl.len(),
         minutes=(pl.sum("seconds") / 60).round(2),
@@ -33,7 +37,8 @@ def audit(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, Any]:
         "sizes": sizes.sort("split", "language").to_dicts(),
         "shared_speakers": shared,
         "source_predicts_language": _source_accuracy(clips),
-        "overlapping_train": _check_overlaps(clips, official_splits),
+        **_check_leaks(clips, ledger),
+        "without_sound": _check_sound(clips, ledger),
     }
 
 
@@ -56,53 +61,41 @@ def _source_accuracy(clips: pl.DataFrame) -> dict[str, dict[str, float]]:
     return {row.pop("split"): row for row in scores.sort("split").to_dicts()}
 
 
-def _check_overlaps(clips: pl.DataFrame, official_splits: set[str]) -> dict[str, int]:
-    """Count the dev clips that repeat audio of train, and the test clips that repeat either.
-
-    A user's test split may have none.
-    """
-    train, dev = clips.filter(split="train"), clips.filter(split="dev")
-    tests = clips.filter(~pl.col("split").is_in(["train", "dev"]))
-    leaks = pl.concat([_overlapping(dev, train), _overlapping(tests, pl.concat([train, dev]))])
-    spans = leaks.select("path", "first", "last").iter_rows()
-    is_audible = [not audio.is_silent(*span) for span in spans]
-    leaks = leaks.filter(pl.Series(is_audible, dtype=pl.Boolean))
+def _check_leaks(clips: pl.DataFrame, ledger: Ledger) -> dict[str, dict[str, int]]:
+    """A user's test split may repeat no audio. Elsewhere, repeats are counted."""
+    repeats, heard = find_leaks(clips, ledger.cache_dir)
     refuse(
-        leaks.filter(~pl.col("split").is_in([*official_splits, "dev"])),
+        repeats.filter(~pl.col("split").is_in([*ledger.official_splits, "dev"])),
         "These test clips repeat audio that is in train or dev",
         "Remove one copy of each, or keep the whole recording in one split.",
         show="duplicate_of",
     )
-    return dict(leaks.group_by("split").len().sort("split").iter_rows())
+    found = {"overlapping_train": _per_split(repeats), "heard_recordings": _per_split(heard)}
+    for split, count in found["overlapping_train"].items():
+        ledger.notes.append(f"{count:,} clip(s) of {split} repeat audio that training has seen.")
+    for split, count in found["heard_recordings"].items():
+        ledger.notes.append(f"{count:,} clip(s) of {split} are from recordings that train has too.")
+    return found
 
 
-def _overlapping(clips: pl.DataFrame, seen: pl.DataFrame) -> pl.DataFrame:
-    """For each clip, the seen span that starts before its end and reaches furthest into it."""
-    furthest_end = pl.col("end_sample").cum_max().over("content")
-    spans = (
-        seen.sort("start_sample")
-        # What remains ends later the later it starts, so the last to start reaches furthest.
-        .filter(pl.col("end_sample") == furthest_end)
-        .select(
-            "content",
-            seen_start="start_sample",
-            seen_end="end_sample",
-            duplicate_of=pl.format("the same audio as {}", "origin"),
+def _check_sound(clips: pl.DataFrame, ledger: Ledger) -> dict[str, int]:
+    spans = clips.select(*AUDIO_KEY, "path", "origin", "split").sort(AUDIO_KEY, maintain_order=True)
+
+    def listen() -> bytes:
+        sketch_of = sketches(spans["path"].unique().to_list(), ledger.cache_dir)
+        levels_of = lru_cache(1)(lambda path: sketch_of[path].levels())
+        return bytes(
+            levels_have_sound(levels_of(path)[start // FRAME_SAMPLES : -(-end // FRAME_SAMPLES)])
+            for path, start, end in spans.select("path", "start_sample", "end_sample").iter_rows()
         )
-    )
-    margin = ((pl.col("end_sample") - pl.col("start_sample")) // 2).clip(1, _MIN_OVERLAP_SAMPLES)
-    return (
-        clips.select(
-            "origin", "split", "path", "content", "start_sample", "end_sample", margin=margin
-        )
-        .with_columns(latest=pl.col("end_sample") - pl.col("margin"))
-        .sort("latest")
-        .join_asof(
-            spans, left_on="latest", right_on="seen_start", by="content", check_sortedness=False
-        )
-        .filter(pl.col("seen_end") >= pl.col("start_sample") + pl.col("margin"))
-        .with_columns(
-            first=pl.max_horizontal("start_sample", "seen_start"),
-            last=pl.min_horizontal("end_sample", "seen_end"),
-        )
-    )
+
+    has_sound = remembered("sound", spans.select(AUDIO_KEY), ledger.cache_dir, listen)
+    silent = spans.filter(~np.frombuffer(has_sound, bool))
+    for (split,), rows in sorted(silent.partition_by("split", as_dict=True).items()):
+        examples = some(sorted(rows["origin"]), 3)
+        ledger.notes.append(f"{len(rows):,} clip(s) of {split} have no sound: {examples}.")
+    return _per_split(silent)
+
+
+def _per_split(clips: pl.DataFrame) -> dict[str, int]:
+    return dict(clips.group_by("split").len().sort("split").iter_rows())

@@ -10,9 +10,9 @@ from ..audio.index import BAD_AUDIO, FIX_AUDIO, index_usable_audio
 from ..corpora import open_corpora
 from ..manifest.roles import Choices
 from .audit import audit
-from .facts import data_facts, split_facts
+from .facts import data_facts, split_facts, with_leaks
 from .ledger import Ledger
-from .splits import complete_splits
+from .splits import with_splits
 
 
 def check_corpus(
@@ -31,11 +31,11 @@ def check_corpus(
         # Not `UserError.listing`, which stops after the first items.
         raise UserError("\n  ".join([f"{BAD_AUDIO}:", *listed]) + f"\n{FIX_AUDIO} {hint}")
     ledger.count_bad(clips, bad)
+    clips = ledger.note_damage(clips)
 
     trainable = clips.filter(pl.col("split").fill_null("train") == "train")
     if trainable["language"].n_unique() > 1:
-        clips, notes = complete_splits(clips)
-        ledger.notes += notes
+        clips = with_splits(clips, ledger)
     else:
         clips = clips.with_columns(pl.col("split").fill_null("test"))
         ledger.notes.append(
@@ -45,6 +45,7 @@ def check_corpus(
     if corpus.official:
         ledger.official_splits.update(clips["split"].unique())
     languages = sorted(clips.filter(split="train")["language"].unique())
-    splits = split_facts(clips.with_columns(_domain=pl.lit("speech")))
+    findings = audit(clips, ledger)
+    splits = with_leaks(split_facts(clips.with_columns(_domain=pl.lit("speech"))), findings)
     facts = data_facts(clips, languages, splits, ledger)
-    return facts | {"audit": audit(clips, ledger.official_splits), "bad_audio": listed}
+    return facts | {"audit": findings, "bad_audio": listed}

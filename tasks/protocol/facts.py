@@ -44,6 +44,16 @@ def split_facts(clips: pl.DataFrame, *columns: str) -> dict[str, dict[str, Any]]
     return {split: one_split_facts(tables[split], trained, *columns) for split in names}
 
 
+def with_leaks(splits: dict[str, Any], audit: Mapping[str, Any]) -> dict[str, Any]:
+    """The splits' facts with what the audit found in each, if anything."""
+    names = {"overlapping_train": "repeated_clips", "heard_recordings": "heard_clips"}
+    return {
+        split: facts
+        | {name: audit[key][split] for key, name in names.items() if split in audit[key]}
+        for split, facts in splits.items()
+    }
+
+
 def one_split_facts(table: pl.DataFrame, trained: set[str], *columns: str) -> dict[str, Any]:
     speakers = set(table["speaker"].drop_nulls())
     # Ids may be paths, and another corpus's columns are empty here.

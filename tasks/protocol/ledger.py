@@ -8,7 +8,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.wording import some
-from ..audio.index import index_audio, index_usable_audio
+from ..audio.index import LOST, index_audio, index_usable_audio
 from ..manifest.corpus import Corpus
 
 _SKIP_HINT = " To run without them, add skip_bad_audio=true."
@@ -39,10 +39,22 @@ class Ledger:
     def with_audio(self, clips: pl.DataFrame) -> pl.DataFrame:
         """Index the clips' audio. What is bad stops the run or, if so asked, is counted."""
         if not self.skips_bad_audio:
-            return index_audio(clips, self.cache_dir, _SKIP_HINT)
+            return self.note_damage(index_audio(clips, self.cache_dir, _SKIP_HINT))
         usable, bad = index_usable_audio(clips, self.cache_dir)
         self.count_bad(usable, bad)
-        return usable
+        return self.note_damage(usable)
+
+    def note_damage(self, clips: pl.DataFrame) -> pl.DataFrame:
+        """Say what decoding skipped, and give the clips without that column."""
+        damaged = clips.filter(pl.col(LOST) > 0).unique("path").sort("path")
+        names = [
+            f"{Path(path).name} ({seconds:.2f} s)" for path, seconds in damaged["path", LOST].rows()
+        ]
+        if names:
+            self.notes.append(
+                f"Damaged audio was lost from {len(names):,} file(s): {some(names, 3)}."
+            )
+        return clips.drop(LOST)
 
     def count_bad(self, usable: pl.DataFrame, bad: pl.DataFrame) -> None:
         # A whole split is more likely an unmounted disk, and a new dev would be carved for it.

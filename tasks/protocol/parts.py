@@ -8,7 +8,7 @@ from ..definitions import Task
 from ..manifest import labels, speakers
 from ..manifest.corpus import Corpus
 from .ledger import Ledger
-from .splits import check_has_train, complete_splits
+from .splits import check_has_train, with_splits
 from .transcripts import Target, with_references
 
 # Slingua labels Mandarin songs `zh`; speech corpora often say `cmn`. Only ULID joins the two.
@@ -22,7 +22,7 @@ def main_clips(corpus: Corpus, task: Task, target: Target | None, ledger: Ledger
         listed = pl.col("track").str.split(" ").list.contains(task.track).fill_null(False)
         clips = ledger.keep(clips, listed | (pl.col("split") != "train"), "in another track")
     ledger.enter(corpus)
-    clips = _with_audio_and_splits(_transcribed(clips, target, corpus.name, ledger), ledger)
+    clips = with_splits(ledger.with_audio(_transcribed(clips, target, corpus.name, ledger)), ledger)
     if corpus.official:
         ledger.official_splits.update(clips["split"].unique())
     return clips.with_columns(_domain=pl.lit(task.domain))
@@ -36,7 +36,7 @@ def speech_clips(corpus: Corpus, languages: list[str], ledger: Ledger) -> pl.Dat
     if unspoken := sorted(set(languages) - set(clips["language"].unique())):
         ledger.notes.append(f"There is no speech in {some(unspoken)}.")
     split = pl.col("split")
-    clips = _with_audio_and_splits(clips, ledger).with_columns(
+    clips = with_splits(ledger.with_audio(clips), ledger).with_columns(
         split=pl.when(split.is_in(["train", "dev"])).then(split).otherwise("speech_" + split),
         _domain=pl.lit("speech"),
     )
@@ -101,9 +101,3 @@ def _transcribed(
     if target is None or not target.has_text:
         return clips
     return with_references(clips, target, name, ledger.keep)
-
-
-def _with_audio_and_splits(clips: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
-    clips, notes = complete_splits(ledger.with_audio(clips))
-    ledger.notes += notes
-    return clips

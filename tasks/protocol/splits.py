@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from ... import UserError
 from ..audio import SAMPLE_RATE
+from .leaks import find_leaks
+from .ledger import Ledger
 
 _HELD_OUT_SHARE = 0.1
 # Dev is scored after every epoch, so it must not grow with the corpus.
@@ -18,8 +21,24 @@ _MAX_HELD_OUT_SECONDS = 3600
 _MAX_OVERSHOOT_SECONDS = 30
 
 
-def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-    """Make the splits that the corpus lacks; also return notes on what was done."""
+def with_splits(clips: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+    """Make the splits that the corpus lacks, such that none has a copy of another's audio."""
+    given, copies = clips["split"].drop_nulls().unique().implode(), set()
+    while True:
+        split, notes = complete_splits(clips, copies)
+        if not notes:
+            return split
+        repeats = find_leaks(split, ledger.cache_dir).repeats.remove(pl.col("split").is_in(given))
+        if copies >= (found := set(repeats["content", "seen"].rows())):
+            ledger.notes += notes
+            return split
+        copies |= found
+
+
+def complete_splits(
+    clips: pl.DataFrame, copies: Collection[tuple[str, str]] = ()
+) -> tuple[pl.DataFrame, list[str]]:
+    """Also returns notes on what was done. `copies` are pairs of contents that stay together."""
     check_has_train(clips)
     missing = ["dev"]
     if clips["split"].is_null().all():
@@ -29,7 +48,7 @@ def complete_splits(clips: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     for split in (split for split in missing if split not in present):
         is_train = (clips["split"] == "train").to_numpy()
         chosen = np.zeros(len(clips), bool)
-        chosen[is_train], units = _hold_out(clips.filter(is_train))
+        chosen[is_train], units = _hold_out(clips.filter(is_train), copies)
         if not chosen.any():
             raise UserError(f"There are too few clips to carve a {split} split. Add more clips.")
         clips = clips.with_columns(
@@ -51,12 +70,16 @@ def check_has_train(clips: pl.DataFrame) -> None:
         )
 
 
-def _hold_out(clips: pl.DataFrame) -> tuple[np.ndarray, list[str]]:
+def _hold_out(
+    clips: pl.DataFrame, copies: Collection[tuple[str, str]]
+) -> tuple[np.ndarray, list[str]]:
     """Choose about a tenth of each language: whole speakers, else recordings, else spans."""
     clips = clips.with_columns(rank=_shuffle_rank(clips))
+    alike = pl.DataFrame(list(copies), {"one": pl.String, "other": pl.String}, orient="row")
+    voices = clips.select(one="content", other="speaker " + pl.col("speaker")).drop_nulls()
     groupings = {
-        "speaker": _speaker_groups(clips) if clips["speaker"].is_not_null().any() else None,
-        "recording": clips["content"],
+        "speaker": _linked(clips["content"], pl.concat([alike, voices])) if len(voices) else None,
+        "recording": _linked(clips["content"], alike),
         "clip": clips["rank"],
     }
     chosen, units = np.zeros(len(clips), bool), []
@@ -107,15 +130,12 @@ def _pick_groups(clips: pl.DataFrame) -> list:
     return list(picked)
 
 
-def _speaker_groups(clips: pl.DataFrame) -> pl.Series:
-    """Clips are in one group if a chain of shared speakers and shared recordings links them."""
-    recording, speaker = (
-        clips.select(key.rank("dense").cast(pl.Int64) - 1).to_series().to_numpy()
-        for key in (pl.col("content"), pl.coalesce("speaker", "content"))
-    )
-    size = len(clips)
-    links = coo_array((np.ones(size), (recording, speaker + size)), shape=(2 * size, 2 * size))
-    return pl.Series(connected_components(links, directed=False)[1][recording])
+def _linked(contents: pl.Series, pairs: pl.DataFrame) -> pl.Series:
+    """A group for each of `contents`, which is the same where a chain of `pairs` links them."""
+    nodes = pl.concat([contents, *pairs]).rank("dense").cast(pl.Int64).to_numpy()
+    own, one, other = np.split(nodes, [len(contents), len(contents) + len(pairs)])
+    links = coo_array((np.ones(len(pairs)), (one, other)), shape=(len(nodes) + 1,) * 2)
+    return pl.Series(connected_components(links, directed=False)[1][own])
 
 
 def _shuffle_rank(clips: pl.DataFrame) -> pl.Series:

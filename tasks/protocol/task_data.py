@@ -21,7 +21,7 @@ from ..definitions import TASKS
 from ..manifest.corpus import Corpus
 from ..manifest.tables import refuse
 from .audit import audit
-from .facts import data_facts, split_facts
+from .facts import data_facts, split_facts, with_leaks
 from .ledger import Ledger
 from .parts import extra_test_clips, has_tracks, joined, main_clips, speech_clips
 from .splits import subset
@@ -109,9 +109,9 @@ def prepare_clips(corpora: Mapping[str, Corpus], spec: DataSpec, ledger: Ledger)
     if not clips.filter(split="dev")["language"].is_in(languages).any():
         raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
 
-    findings = audit(clips, ledger.official_splits)
+    findings = audit(clips, ledger)
     cuts = _cut(clips, spec, ledger)
-    splits = split_facts(clips, f"^{REFERENCE}$")
+    splits = with_leaks(split_facts(clips, f"^{REFERENCE}$"), findings)
     if len(splits) == 2:
         ledger.notes.append("There is no test split, so this run is not ranked.")
     clips = clips.drop("_domain", "vocals", strict=False)

@@ -74,7 +74,7 @@ def test_audio_is_decoded_again_once_it_changes(names, index, tmp_path):
 
 def test_no_flipped_bit_or_cut_in_the_index_is_believed(names, index, tmp_path):
     expected, _ = index(names[:1])
-    (path,) = (tmp_path / "cache" / "audio").iterdir()
+    (path,) = (tmp_path / "cache" / "audio").glob("??")
     whole = path.read_bytes()
     for position in range(len(whole)):
         flipped = bytearray(whole)
