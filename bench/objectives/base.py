@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,9 @@ class Objective(ABC):
 
     def __init__(self, data: TaskData) -> None:
         self.data = data
+
+    def save(self, run_dir: Path) -> None:  # noqa: B027
+        """Write what a run of this kind keeps beside its weights."""
 
     @abstractmethod
     def targets(self, rows: np.ndarray) -> Any: ...

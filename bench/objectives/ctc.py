@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ... import UserError
+from ..._utils.files import atomic
 from ..._utils.progress import progress
 from ...leaderboard.record import storage
-from ...tasks.metrics.error_rates import errors
+from ...tasks.metrics.error_rates import error_columns, errors
 from ...tasks.protocol.task_data import TaskData
 from ...tasks.protocol.transcripts import REFERENCE, UNKNOWN, tag
 from ..downstream import Downstream
@@ -20,6 +22,8 @@ from ..features.feeds import Batch, Feed
 from .base import Loss, Objective
 from .decoding import decode, first_token_probabilities, is_too_long, losses
 
+HEARD_FILE = "heard.parquet"
+HEARD_COLUMNS = ["path", "split", "content", "start_sample", "end_sample"]
 _OUTPUT = np.dtype([("loss", float), ("too_long", bool), ("tokens", object)])
 
 
@@ -41,6 +45,12 @@ class Ctc(Objective):
         clips = self.data.clips
         references = clips[REFERENCE] if self._target.has_text else [""] * len(clips)
         return list(zip(clips["language"], references, strict=True))
+
+    def save(self, run_dir: Path) -> None:
+        """The clips of train and dev, on which a lyrics task must not score this recogniser."""
+        heard = self.data.clips.filter(pl.col("split").is_in(["train", "dev"]))
+        with atomic(run_dir / HEARD_FILE) as scratch:
+            heard.select(HEARD_COLUMNS).write_parquet(scratch)
 
     def targets(self, rows: np.ndarray) -> list[Tensor]:
         written = (self._target.tokens(*self._texts[i]) for i in self.data.windows.clip[rows])
@@ -86,19 +96,16 @@ class Ctc(Objective):
     def score_table(self, rows: np.ndarray, outputs: np.ndarray) -> pl.DataFrame:
         target, clips = self._target, self.data.clips[self.data.windows.clip[rows]]
         languages, texts = zip(*map(target.read, outputs["tokens"]), strict=True)
-        separator = " " if target.in_phones else ""
         columns = {
-            "output": pl.Series([separator.join(tokens) for tokens in outputs["tokens"]]),
+            "output": pl.Series(list(map(target.line, outputs["tokens"]))),
             "loss": pl.Series(outputs["loss"].tolist()),
             "too_long": pl.Series(outputs["too_long"].tolist()),
         }
         if target.has_tag:
             columns["predicted"] = pl.Series(languages, dtype=pl.String)
         if target.has_text:
-            pairs = zip(clips[REFERENCE], texts, strict=True)
-            edits, lengths = np.array([errors(target, *pair) for pair in pairs]).T
             columns |= {"reference": clips[REFERENCE], "hypothesis": pl.Series(texts)}
-            columns |= {"cer": pl.Series(edits / lengths), "cer_weight": pl.Series(lengths)}
+            columns |= error_columns(target, clips[REFERENCE], columns["output"])
         return storage.clip_table(clips.drop(REFERENCE, strict=False)).with_columns(**columns)
 
     @torch.no_grad()
@@ -131,10 +138,10 @@ class Ctc(Objective):
         counts, clips = [], self.data.windows.clip[rows]
         for frames, clip in zip(self.log_probabilities(output), clips, strict=True):
             language, reference = self._texts[clip]
-            predicted, text = self._target.read(self._spelled(decode(frames)))
-            wrong, total = int(predicted != language), 1
+            written = self._spelled(decode(frames))
+            wrong, total = int(self._target.read(written)[0] != language), 1
             if self._target.has_text:
-                wrong, total = errors(self._target, reference, text)
+                wrong, total = errors(self._target, reference, self._target.line(written))
             counts.append([total - wrong, total])
         return torch.tensor(counts)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from statistics import fmean, stdev
 from typing import Any
 
+import polars as pl
 from rapidfuzz.distance import Levenshtein
 
 from ..protocol.transcripts import Target, tag
@@ -16,16 +17,26 @@ _UNSPACED = frozenset({"cmn", "jpn", "tha", "yue"})
 _NUM_WORST = 15
 
 
-def errors(target: Target, reference: str, hypothesis: str) -> tuple[int, int]:
-    """The edits between two texts, and the reference's length."""
-    wanted = target.units(reference)
-    return Levenshtein.distance(wanted, target.units(hypothesis)), len(wanted)
+def errors(target: Target, reference: str, output: str) -> tuple[int, int]:
+    """The edits between a text and what a head wrote, tags and all, and the right length."""
+    wanted = target.units(f"{tag('')} {reference}" if target.has_tag else reference)
+    return Levenshtein.distance(wanted, target.units(output)), len(wanted)
+
+
+def error_columns(
+    target: Target, references: pl.Series, outputs: pl.Series
+) -> dict[str, pl.Series]:
+    pairs = zip(references, outputs, strict=True)
+    edits, lengths = map(pl.Series, zip(*(errors(target, *pair) for pair in pairs), strict=True))
+    return {"cer": edits / lengths, "cer_weight": lengths}
 
 
 def details(scores: Scores) -> dict[str, Any]:
     if not scores.has("too_long"):
         return {}
     found = {"out_of_set": len(scores.out_of_set), "too_long": int(scores.table["too_long"].sum())}
+    if scores.has("cer_weight"):
+        found["reference_units"] = int(scores.table["cer_weight"].sum())
     return found | ({"by_language": each} if (each := scores.shared(_by_language)) else {})
 
 

@@ -33,6 +33,7 @@ MONO_RUNS = {
 }
 """The source of each run's train and dev."""
 _ANNOTATION = re.compile(r"\[[^()]*\]")
+_TAG = re.compile(r"\[[^\[\]]*\]")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 Keep = Callable[[pl.DataFrame, pl.Expr, str], pl.DataFrame]
@@ -69,15 +70,21 @@ class Target:
             return written
         return [tag(language), " ", *written] if self.has_text else [tag(language)]
 
+    def line(self, tokens: Sequence[str]) -> str:
+        return (" " if self.in_phones else "").join(tokens)
+
     def read(self, tokens: Sequence[str]) -> tuple[str | None, str]:
         """Parse an output into the language of its first tag, and its text without tags."""
         tags = [token[1:-1] for token in tokens if _is_tag(token)]
-        text = (" " if self.in_phones else "").join(t for t in tokens if not _is_tag(t))
+        text = self.line([token for token in tokens if not _is_tag(token)])
         return (tags[0] if tags else None), " ".join(text.split())
 
-    def units(self, text: str) -> Sequence[str]:
-        """What an error rate counts. Runs of white space are one space, as in ESPnet's scoring."""
-        return text.split() if self.in_phones else " ".join(text.split())
+    def units(self, line: str) -> Sequence[str]:
+        """What an error rate counts.
+
+        As in ESPnet, runs of white space become one space before tags go, so a tag's space stays.
+        """
+        return line.split() if self.in_phones else _TAG.sub("", " ".join(line.split()))
 
 
 def tag(language: str) -> str:

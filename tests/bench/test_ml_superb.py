@@ -31,7 +31,7 @@ from lidbench.bench.training.schedule import schedule_of
 from lidbench.leaderboard.comparison.board import load_board
 from lidbench.leaderboard.comparison.compare import compare
 from lidbench.leaderboard.comparison.ml_superb import FIGURES, published_pool
-from lidbench.leaderboard.record.storage import read_scores
+from lidbench.leaderboard.record.storage import read_result, read_scores, write_run
 from lidbench.leaderboard.site import build as site
 from lidbench.tasks.audio import read
 from lidbench.tasks.protocol.task_data import prepare
@@ -294,3 +294,22 @@ def test_published_figures_come_out_under_their_headings(runs, tmp_path, monkeyp
         "ml-superb-asr-10min on ml-superb, modified recipe"
     }
     assert "Modified recipe" in page
+
+
+def test_an_older_joint_cer_is_recounted_when_it_is_read(release):
+    keys = {"task": "ml-superb-asr-lid-10min", "data": release, "upstream": "fbank", "train": SHORT}
+    new = Path(run(**keys)["run_dir"])
+    old, result = Path(shutil.copytree(new, "old/run")), read_result(new)
+    right = result["metrics"]["test"]["cer"]
+    table = read_scores(new, "test")
+    assert table["cer_weight"].equals(table["reference"].str.len_chars() + 1)
+    table = table.with_columns(cer=pl.lit(0.25), cer_weight=pl.col("cer_weight") - 1)
+    result["metrics"]["test"]["cer"] = 0.25
+    del result["metrics"]["test"]["reference_units"]
+    write_run(old, result, {"test": table})
+
+    assert read_result(old)["metrics"]["test"]["cer"] == right != 0.25
+    assert compare(old, new)["test"]["difference"] == 0
+    rows = [site.build_site([f], Path(f"site-{f.name}")).rows for f in (old, new)]
+    before, after = ([(row["value"], row["low"], row["high"]) for row in own] for own in rows)
+    assert before == after

@@ -52,12 +52,28 @@ def test_phones(monkeypatch):
         japanese.normalise("猫")
 
 
-def table_of(rows):
+@pytest.mark.parametrize(
+    ("output", "edits"),
+    [
+        ("[eng] HELO WORLT", 2),
+        ("[fra]  HELLO WORLD ", 0),
+        ("[eng]HELLO WORLD", 1),
+        ("HELLO WORLD", 1),
+        ("[eng] HELLO [eng] WORLD", 1),
+        ("[eng] ", 12),
+    ],
+)
+def test_the_joint_cer_counts_the_space_after_the_tag_as_espnet_does(output, edits):
+    assert errors(JOINT, "HELLO WORLD", output) == (edits, 12)
+    assert errors(ASR, "HELLO WORLD", " HELO WORLT") == (2, 11)
+
+
+def table_of(rows, target=JOINT):
     """From each clip's language, text and output tokens."""
     records = []
     for language, text, tokens in rows:
         predicted, hypothesis = JOINT.read(tokens)
-        edits, length = errors(JOINT, JOINT.normalise(text), hypothesis)
+        edits, length = errors(target, JOINT.normalise(text), "".join(tokens))
         records.append(
             {"language": language, "text": text, "output": "".join(tokens), "too_long": False}
             | {"predicted": predicted, "hypothesis": hypothesis, "reference": JOINT.normalise(text)}
@@ -69,17 +85,17 @@ def table_of(rows):
 def test_a_worked_example_in_which_all_metrics_differ():
     table = table_of(
         [
-            ("eng", "ab cd", ["[eng]", *" AB CD"]),  # 0 of 5
-            ("eng", "«ab»", [*"AX", "[eng]"]),  # 3 of 4; in version 2, 1 of 2 and a late tag
-            ("eng", "abcd", [*"ABC"]),  # 1 of 4, no tag
-            ("cmn", "你 好", ["[cmn]", *"你好"]),  # 1 of 3; in version 2, none
+            ("eng", "ab cd", ["[eng]", *" AB CD"]),  # 0 of 6
+            ("eng", "«ab»", [*"AX", "[eng]"]),  # 4 of 5; in version 2, 1 of 2 and a late tag
+            ("eng", "abcd", [*"ABC"]),  # 2 of 5, no tag
+            ("cmn", "你 好", ["[cmn]", *"你好"]),  # 2 of 4; in version 2, none
             ("xyz", "a", ["[eng]", *"BBBB"]),
         ]
     )
     found = compute_metrics(table, ["cmn", "eng"])
     assert (found["n"], found["out_of_set"], found["worst_15_cer"]) == (4, 1, None)
     assert found["confusion"]["eng"] == {"eng": 2, "(no tag)": 1}
-    expected = {"cer": 5 / 16, "accuracy": 3 / 4, "language_cer": 1 / 8, "language_accuracy": 2 / 3}
+    expected = {"cer": 8 / 20, "accuracy": 3 / 4, "language_cer": 1 / 8, "language_accuracy": 2 / 3}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
@@ -92,7 +108,10 @@ def test_error_rates_match_jiwer(seed):
         return " ".join("".join(rng.choice(list("ABÉЖ"), size)) for size in sizes)
 
     rows = [(f"l{number % 20}", sentence(1), sentence(0)) for number in range(90)]
-    table, (languages, references, hypotheses) = table_of(rows), map(list, zip(*rows, strict=True))
+    table, (languages, references, hypotheses) = (
+        table_of(rows, ASR),
+        map(list, zip(*rows, strict=True)),
+    )
     assert compute_metrics(table.drop("predicted"), [])["cer"] == pytest.approx(
         jiwer.cer(references, hypotheses)
     )
