@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from transformers.utils import ADAPTER_CONFIG_NAME, logging
 
 from .. import UserError
-from .contract import SAMPLE_RATE
+from .contract import SAMPLE_RATE, probe_wave
 from .ctc import CtcOutput, PackedRecogniser
 from .fast.wav2vec2 import PackedWav2Vec2
 from .fast.whisper import PackedWhisper
+from .vocabulary import Vocabulary, read_settings
 
 # LayerDrop shortens the list of states and time masking fails on short clips.
 TRAINING_OVERRIDES = {
@@ -30,14 +31,25 @@ TRAINING_OVERRIDES = {
 
 
 def build_encoder(
-    folder: Path, name: str, vocabulary: Path, trim: bool = False, output: str | None = None
+    folder: Path,
+    name: str,
+    trim: bool = False,
+    output: str = "",
+    vocabulary: Vocabulary | None = None,
+    has_adapter: bool = False,
 ) -> nn.Module:
-    """`vocabulary` is read only for a recogniser's `output`."""
+    """A recogniser's `output` needs its `vocabulary`, whose language may have an adapter file."""
     if (folder / ADAPTER_CONFIG_NAME).exists():
         # transformers would apply it unasked, and the upstream's fingerprint would not show that.
         raise UserError(
             f"{folder} holds a PEFT adapter beside its weights. Save the result of "
             f"merge_and_unload() in a new folder, or remove {ADAPTER_CONFIG_NAME} to go without it."
+        )
+    model_type = read_settings(folder / "config.json").get("model_type")
+    if str(model_type) not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"transformers does not know the model_type '{model_type}' of {name}. "
+            "Wrap the model in a plugin; `lidbench upstream new NAME` writes one to start from."
         )
     try:
         with quiet():
@@ -50,6 +62,8 @@ def build_encoder(
                 folder, trust_remote_code=False
             )
             model = _load_weights(folder, name, config, with_ctc_head=bool(output))
+            if vocabulary and has_adapter:
+                model.load_adapter(vocabulary.language)
     except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
         raise UserError(
             f"The weights of {name} in {folder} are damaged, or hold more than tensors. "
@@ -60,14 +74,15 @@ def build_encoder(
             f"Cannot load {name} from {folder}: {error}\n"
             "If its files are damaged, delete them and fetch or save them again."
         ) from error
-    if (rate := getattr(extractor, "sampling_rate", None)) != SAMPLE_RATE:
-        raise UserError(f"{name} expects audio at {rate} Hz. Wrap it in a plugin that resamples.")
     if config.model_type == "whisper":
         return PackedWhisper(model, extractor, trim)
     if trim:
         raise UserError(f"Only Whisper pads its input. Remove 'trim' from the card of {name}.")
-    if output:
-        ctc_output = CtcOutput(vocabulary, config, output)
+    if vocabulary:
+        with torch.no_grad():
+            (logits,) = model(**_inputs(extractor, probe_wave())).logits
+        vocabulary.check_size(logits.shape[1])
+        ctc_output = CtcOutput(vocabulary, logits, output)
         # The fast path ends at the blocks, and an adapter would come between them and the head.
         if PackedWav2Vec2.supports(config) and not getattr(config, "add_adapter", False):
             return PackedRecogniser(model, extractor.do_normalize, ctc_output)
@@ -122,6 +137,11 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _inputs(extractor: Any, wave: Tensor) -> Any:
+    samples = wave.detach().cpu().numpy()
+    return extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").to(wave.device)
+
+
 class TransformersEncoder(nn.Module):
     """Any other transformers encoder, one clip at a time so that no padding reaches it."""
 
@@ -132,13 +152,8 @@ class TransformersEncoder(nn.Module):
     def forward(self, waves: list[Tensor]) -> list[Tensor]:
         return [self._encode(wave) for wave in waves]
 
-    def _inputs(self, wave: Tensor) -> Any:
-        samples = wave.detach().cpu().numpy()
-        inputs = self._extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        return inputs.to(wave.device)
-
     def _encode(self, wave: Tensor) -> Tensor:
-        output = self.model(**self._inputs(wave), output_hidden_states=True)
+        output = self.model(**_inputs(self._extractor, wave), output_hidden_states=True)
         # In pre-norm models only `last_hidden_state` has passed the final norm.
         *states, last = output.hidden_states
         if output.last_hidden_state.shape == last.shape:
@@ -154,4 +169,4 @@ class TransformersRecogniser(TransformersEncoder):
         self.output, self.streams = output, [output.stream]
 
     def _encode(self, wave: Tensor) -> Tensor:
-        return self.output(self.model(**self._inputs(wave)).logits.float())
+        return self.output(self.model(**_inputs(self._extractor, wave)).logits.float())

@@ -1,9 +1,6 @@
 """A CTC recogniser's output as one state: its logits, or phone log-likelihood ratios (PLLR)."""
 
-import json
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +9,13 @@ from torch import Tensor, nn
 from .. import UserError
 from .contract import Stream
 from .fast.wav2vec2 import PackedWav2Vec2
+from .vocabulary import Vocabulary
 
 # Wide enough to be rare: frames piled up at a limit would collapse a Gaussian fitted to them.
 PLLR_LIMIT = 30.0
-_SPECIAL_TOKEN = re.compile(r"[<\[](/?s|bos|eos|pad|unk)[>\]]", re.IGNORECASE)
+# wav2vec2-base-960h is this sure of its blank in half the frames, and of no letter in a tenth.
+_SURE_POSTERIOR, _LEAST_BLANK_SHARE = 0.8, 0.25
+_MOST_RANDOM_TOKENS = 8
 
 
 class CtcOutput(nn.Module):
@@ -23,13 +23,12 @@ class CtcOutput(nn.Module):
 
     columns: Tensor
 
-    def __init__(self, vocabulary: Path, config: Any, kind: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, probe_logits: Tensor, kind: str) -> None:
         super().__init__()
-        blank = config.pad_token_id
-        if blank not in range(config.vocab_size):
-            path = vocabulary.with_name("config.json")
-            raise UserError(f"{path} names no blank. Correct its pad_token_id.")
-        spoken = _spoken_tokens(vocabulary, config.vocab_size)
+        if not (spoken := vocabulary.spoken(probe_logits.shape[1])):
+            raise UserError(f"{vocabulary.path} names none of the head's columns. Save it again.")
+        self.blank_column = blank = find_blank(vocabulary, probe_logits)
+        """Among the head's columns; `blank` is its place among those that are kept."""
         columns = sorted({blank, *spoken})
         self.tokens, self.blank = [spoken.get(c, "") for c in columns], columns.index(blank)
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
@@ -61,20 +60,28 @@ def pllr(logits: Tensor) -> Tensor:
     return (log_posteriors - log_complements).clamp(-PLLR_LIMIT, PLLR_LIMIT)
 
 
-def _spoken_tokens(path: Path, num_columns: int) -> dict[int, str]:
-    """By name, since a config's `bos_token_id` is often a default that points at a letter."""
-    try:
-        vocabulary = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"Cannot read {path}: {error}. Save the tokenizer again.") from error
-    columns = {
-        column: token
-        for token, column in (vocabulary.items() if isinstance(vocabulary, dict) else ())
-        if column in range(num_columns) and not _SPECIAL_TOKEN.fullmatch(token)
-    }
-    if not columns:
-        raise UserError(
-            f"{path} maps no tokens to the head's columns. If it holds several languages, "
-            "save a copy of the checkpoint with the vocabulary of one."
-        )
-    return columns
+def find_blank(vocabulary: Vocabulary, logits: Tensor) -> int:
+    """The column that a trained model writes for much of a clip; else the one its files state.
+
+    `logits` are `(frames, columns)` on real speech.
+    """
+    num_columns = logits.shape[1]
+    stated = vocabulary.stated_blank(num_columns)
+    shares = (logits.softmax(dim=1) > _SURE_POSTERIOR).float().mean(dim=0)
+    # Some models hold the word break through every pause.
+    shares[[c for c in range(num_columns) if vocabulary.is_break(c)]] = 0
+    best, stated_share = int(shares.argmax()), 0 if stated is None else shares[stated]
+    if shares[best] > max(_LEAST_BLANK_SHARE, 4 * stated_share):
+        if best == vocabulary.config_blank or not vocabulary.is_letter(best):
+            return best
+        # Random weights may dwell on a letter too, but are not sure of many others.
+        if shares.count_nonzero() > _MOST_RANDOM_TOKENS:
+            raise UserError(
+                f"The model writes column {best} as its blank, but {vocabulary.path} calls that "
+                f"'{vocabulary.tokens[best]}'. Save the model's own tokenizer there, or, if this "
+                f"is it, set pad_token_id to {best} in config.json."
+            )
+    if stated is None:
+        path = vocabulary.path.with_name("config.json")
+        raise UserError(f"{path} names no blank. Correct its pad_token_id.")
+    return stated

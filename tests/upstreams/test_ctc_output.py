@@ -88,7 +88,10 @@ def test_faulty_vocabularies_and_outputs_are_named(tmp_path):
     save_recogniser(tmp_path / "m")
     with pytest.raises(UserError, match="Did you mean: pllr"):
         load(card(tmp_path / "m", "plr"))
-    for text, message in [(json.dumps({"eng": VOCABULARY}), "several languages"), ("{", "read")]:
+    for text, message in [
+        (json.dumps({"eng": VOCABULARY, "fra": VOCABULARY}), "several languages"),
+        ("{", "read"),
+    ]:
         (tmp_path / "m" / "vocab.json").write_text(text)
         with pytest.raises(UserError, match=message):
             load(card(tmp_path / "m", "pllr"))

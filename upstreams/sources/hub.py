@@ -2,20 +2,34 @@
 
 import fnmatch
 import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ... import UserError
+from ..._utils.files import atomic, home
+from ..._utils.progress import say
 from ..card import Card
+from ..vocabulary import (
+    TOKENIZER_FILE,
+    VOCABULARY_FILE,
+    WORD_BREAKS,
+    Vocabulary,
+    read_settings,
+    read_vocabulary,
+)
 from .located import Located, UnavailableError, fingerprint
 
 if TYPE_CHECKING:
     from torch import nn
 
 _PREPROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
-VOCABULARY_FILE = "vocab.json"
-_OPTIONS, _CTC_OUTPUTS = ["trim", "output"], ["logits", "pllr"]
+_OPTIONS, _CTC_OUTPUTS = ["trim", "output", "language"], ["logits", "pllr"]
+SPOKEN = "_spoken"
+"""An option that no card states: the audio's languages, which choose among a checkpoint's."""
 # By preference. Repositories also hold other frameworks' copies and gigabytes of indexes.
 _WEIGHT_FILES = {
     "model.safetensors": [],
@@ -26,19 +40,88 @@ _WEIGHT_FILES = {
 
 
 def locate(card: Card, target: str) -> Located:
+    _check_options(card)
+    folder, revision = on_disk(card, target) or _download(card, target)
+    _check_plain(card.name, folder)
+    files = _needed_files(card, folder)
+    options = {key: value for key, value in card.options.items() if key in ("trim", "output")}
+    if "output" not in options:
+        build = partial(_build, folder, card.name, **options)
+        return Located(card, fingerprint(options, files), build, revision)
+
+    vocabulary = _vocabulary(card, folder)
+    has_adapter = any(path.name in _adapter_files(vocabulary) for path in files)
+    build = partial(
+        _build, folder, card.name, **options, vocabulary=vocabulary, has_adapter=has_adapter
+    )
+
+    def build_and_say() -> "nn.Module":
+        if vocabulary.language:
+            say(f"{card.name} is used with its vocabulary for {vocabulary.language}.")
+        module: Any = build()
+        if (column := module.output.blank_column) != vocabulary.config_blank:
+            say(f"The blank of {card.name} is column {column}, and not its config's pad_token_id.")
+        return module
+
+    found = _with_reading(fingerprint(options, files), vocabulary, build)
+    return Located(card, found, build_and_say, revision)
+
+
+def _build(*arguments: Any, **options: Any) -> "nn.Module":
+    from ..checkpoint import build_encoder
+
+    return build_encoder(*arguments, **options)
+
+
+def _with_reading(of_files: str, vocabulary: Vocabulary, build: Callable[[], Any]) -> str:
+    """The fingerprint, which also covers whatever is read otherwise than the config alone says."""
+    blank = _blank_column(home() / "blanks" / fingerprint([of_files, vocabulary]), build)
+    own_break = {vocabulary.word_break}.intersection(vocabulary.tokens.values()) - {*WORD_BREAKS}
+    reading = [blank, [*own_break], vocabulary.language]
+    is_usual = reading == [vocabulary.config_blank, [], None]
+    return of_files if is_usual else fingerprint([of_files, reading])
+
+
+def _blank_column(note: Path, build: Callable[[], Any]) -> int:
+    """Only the model can tell, so it is asked once and its answer is kept."""
+    with suppress(OSError, ValueError):
+        return int(note.read_bytes())
+    from ..seeding import seeded
+
+    with seeded(0):
+        column = build().output.blank_column
+    with suppress(OSError), atomic(note) as scratch:
+        scratch.write_text(str(column), "utf-8")
+    return column
+
+
+def _check_options(card: Card) -> None:
     for option in card.options:
-        if option not in _OPTIONS:
+        if option not in (*_OPTIONS, SPOKEN):
             raise UserError.unknown(f"option of {card.name}:", option, _OPTIONS)
     if "output" in card.options and card.options["output"] not in _CTC_OUTPUTS:
         raise UserError.unknown(f"output of {card.name}:", card.options["output"], _CTC_OUTPUTS)
-    folder, revision = on_disk(card, target) or _download(card, target)
+    if "language" in card.options and "output" not in card.options:
+        raise UserError(f"The language of {card.name} is a recogniser's. Add 'output: logits'.")
 
-    def build() -> "nn.Module":
-        from ..checkpoint import build_encoder
 
-        return build_encoder(folder, card.name, folder / VOCABULARY_FILE, **card.options)
-
-    return Located(card, fingerprint(card.options, _needed_files(card, folder)), build, revision)
+def _check_plain(name: str, folder: Path) -> None:
+    """Refuse what would load as a plain model at 16 kHz, but is not one."""
+    for file in ("config.json", *_PREPROCESSOR_FILES):
+        settings = read_settings(folder / file)
+        if isinstance(nested := settings.get("feature_extractor"), dict):
+            settings |= nested
+        if re.search("Auto(Config|Model|FeatureExtractor)", str(settings.get("auto_map"))):
+            raise UserError(
+                f"{name} has code of its own (auto_map in {file}), which hf: never runs. "
+                "Wrap the model in a plugin; `lidbench upstream new NAME` writes one to start from."
+            )
+        for rate in {str(settings.get(key) or 16000) for key in ("sampling_rate", "sample_rate")}:
+            if rate.removesuffix(".0") != "16000":
+                raise UserError(
+                    f"{name} expects audio at {rate} Hz ({file}). "
+                    "Wrap it in a plugin that resamples."
+                )
 
 
 def on_disk(card: Card, target: str) -> tuple[Path, str | None] | None:
@@ -78,9 +161,15 @@ def _download(card: Card, repo_id: str) -> tuple[Path, str]:
             ([name, *more] for name, more in _WEIGHT_FILES.items() if name in listed), []
         )
         fetch = partial(hf_hub_download, repo_id, revision=card.revision)
-        for pattern in (*_PREPROCESSOR_FILES, *weights, *_ctc_files(card)):
+        tokenizer = [TOKENIZER_FILE, VOCABULARY_FILE] if "output" in card.options else []
+        for pattern in (*_PREPROCESSOR_FILES, *weights, *tokenizer):
             for name in fnmatch.filter(listed, pattern):
-                fetch(name)
+                path = Path(str(fetch(name)))
+                if name == VOCABULARY_FILE:
+                    with suppress(UserError):  # `locate` reports it
+                        adapters = _adapter_files(_vocabulary(card, path.parent))
+                        for adapter in [each for each in adapters if each in listed][:1]:
+                            fetch(adapter)
         # Last, since `on_disk` takes it for the sign of a finished download.
         folder = Path(str(fetch("config.json"))).parent
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
@@ -119,8 +208,33 @@ def _diagnosis(error: BaseException) -> str:
     return f"no usable answer ({detail}). Check the network and any proxy, or try again later."
 
 
-def _ctc_files(card: Card) -> list[str]:
-    return [VOCABULARY_FILE] if "output" in card.options else []
+def _vocabulary(card: Card, folder: Path) -> Vocabulary:
+    language = card.options.get("language")
+    return read_vocabulary(folder, language and str(language), card.options.get(SPOKEN, ()))
+
+
+def _adapter_files(vocabulary: Vocabulary) -> list[str]:
+    """By transformers' preference."""
+    language = vocabulary.language
+    return [f"adapter.{language}.safetensors", f"adapter.{language}.bin"] if language else []
+
+
+def _recogniser_files(card: Card, folder: Path) -> list[Path]:
+    if not (folder / VOCABULARY_FILE).is_file():
+        raise UserError(
+            f"{card.name} asks for a CTC recogniser's output, but {folder} has no "
+            f"{VOCABULARY_FILE}. Save the recogniser's tokenizer there, or remove 'output' from "
+            "the card."
+        )
+    vocabulary = _vocabulary(card, folder)
+    names = _adapter_files(vocabulary)
+    adapters = [folder / name for name in names if (folder / name).is_file()]
+    if vocabulary.needs_adapter and not adapters:
+        raise UserError(
+            f"{folder} has a vocabulary for {vocabulary.language}, but not its weights. "
+            f"Put {names[0]} there, or choose another language."
+        )
+    return [vocabulary.path, *adapters[:1]]
 
 
 def _needed_files(card: Card, folder: Path) -> list[Path]:
@@ -140,11 +254,4 @@ def _needed_files(card: Card, folder: Path) -> list[Path]:
     files = [folder / "config.json", *preprocessors, *(folder / name for name in weights)]
     if missing := [path.name for path in files if not path.is_file()]:
         raise UserError(f"{folder} has no {missing[0]}. Save the model there with save_pretrained.")
-    for name in _ctc_files(card):
-        if not (folder / name).is_file():
-            raise UserError(
-                f"{card.name} asks for a CTC recogniser's output, but {folder} has no {name}. "
-                "Save the recogniser's tokenizer there, or remove 'output' from the card."
-            )
-        files.append(folder / name)
-    return files
+    return files + (_recogniser_files(card, folder) if "output" in card.options else [])
