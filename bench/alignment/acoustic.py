@@ -12,10 +12,11 @@ from torch import Tensor
 from ... import upstreams
 from ...tasks import audio
 from ...tasks.audio import SAMPLE_RATE
+from ...upstreams.sources.hub import SPOKEN
 from ...upstreams.upstream import Upstream
+from ...upstreams.vocabulary import WORD_BREAKS
 
 _WINDOW_SAMPLES, _CONTEXT_SAMPLES = 10 * SAMPLE_RATE, SAMPLE_RATE
-_WORD_BREAKS = ("|", " ", "▁", "<space>")
 
 
 class Clip(NamedTuple):
@@ -50,10 +51,13 @@ def windows(clip: Clip) -> Iterator[Window]:
 
 
 class Checkpoint:
-    """A CTC checkpoint in transformers' format."""
+    """A CTC checkpoint in transformers' format. `languages` choose its adapter, if it has many."""
 
-    def __init__(self, card: upstreams.Card, precision: str, device: torch.device) -> None:
-        located = upstreams.locate(replace(card, options=card.options | {"output": "logits"}))
+    def __init__(
+        self, card: upstreams.Card, precision: str, device: torch.device, languages: Sequence[str]
+    ) -> None:
+        options = card.options | {"output": "logits", SPOKEN: languages}
+        located = upstreams.locate(replace(card, options=options))
         self.upstream = Upstream(located, precision, str(device))
         output: Any = self.upstream.module.output
         self.tokens, self.blank = output.tokens, output.blank
@@ -72,7 +76,7 @@ class AcousticModel:
             "" if column == self.blank else _text(token)
             for column, token in enumerate(recogniser.tokens)
         ]
-        """Each token's text: lower-case letters, a space or nothing."""
+        """Each token's text: lower-case letters and spaces, or nothing."""
         short, long = (len(self._run(np.zeros(n * SAMPLE_RATE, np.float32))) for n in (1, 3))
         self.frames_per_second = (long - short) / 2
         self.heard_seconds = 0.0
@@ -106,7 +110,7 @@ class AcousticModel:
 
 
 def _text(token: str) -> str:
-    if token in _WORD_BREAKS:
+    if token in WORD_BREAKS:
         return " "
     is_tag = len(token) > 1 and token[0] in "<["
-    return "" if is_tag else token.lower()
+    return "" if is_tag else token.lower().replace("▁", " ")

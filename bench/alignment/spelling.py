@@ -10,7 +10,7 @@ from typing import Any
 import langcodes
 from num2words import num2words
 
-from ...tasks.lyrics.text import plain
+from ...tasks.lyrics.words import plain
 
 ANY_LETTER = "*"
 """Stands for a word that cannot be spelled, which is then timed by its neighbours."""

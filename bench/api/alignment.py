@@ -52,12 +52,12 @@ def align(
         raise UserError(f"The segments are a CSV manifest. End {manifest} in .csv.")
     _check_distinct([audio, lyrics, *writers, *filter(None, [manifest])])
     language = _language(given.get("language"))
-    words, clip = read_lyrics(lyrics), Clip(audio, 0, inspect(audio).num_samples)
+    words, clip = read_lyrics(lyrics, say), Clip(audio, 0, inspect(audio).num_samples)
 
     if is_silent(*clip):
         raise UserError(f"{audio} is silent, so nothing is sung in it. Check the file.")
 
-    alignment = _aligner(given, trust).align(clip, words, language)
+    alignment = _aligner(given, language, trust).align(clip, words, language)
     if alignment.fits is False:
         fault = (
             f"{lyrics} does not seem to be what is sung in {audio}: its words fit hardly better in "
@@ -69,6 +69,8 @@ def align(
     _report(alignment)
     texts = {path: write(alignment.words, clip.seconds) for path, write in writers.items()}
     if manifest:
+        if not language:
+            say(f"{manifest} gets the language 'und'. Add language= to train on it.")
         relative = os.path.relpath(audio.resolve(), manifest.parent.resolve())
         lines = enumerate(formats.lines_of(alignment.words), 1)
         sung = [line for number, line in lines if number not in alignment.skipped_lines]
@@ -92,14 +94,15 @@ def _language(typed: str | None) -> str | None:
     return tag
 
 
-def _aligner(given: dict[str, str], trust: bool) -> Aligner:
+def _aligner(given: dict[str, str], language: str | None, trust: bool) -> Aligner:
     run, separate = (os.path.expanduser(given.get(key, "")) for key in ("run", "separate"))  # noqa: PTH111
     upstream = given.get("upstream", "" if run else DEFAULT_UPSTREAM)
     if not run:
         check_recogniser(upstreams.resolve(upstream))
     device = choose_device(given.get("device", "auto"))
     options = Align(True, separate, run)
-    return open_aligner(options, upstream, given.get("precision", "auto"), device, trust)
+    precision, languages = given.get("precision", "auto"), [language] if language else []
+    return open_aligner(options, upstream, precision, device, trust, languages)
 
 
 def _report(alignment: Alignment) -> None:

@@ -1,5 +1,6 @@
 """A recogniser that aligns or transcribes the songs of a lyrics task."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ..alignment.aligner import Aligner
 from ..config.keys import Align
 from ..ranks import choose_device
 from .base import System
+from .heard import check_unheard
 from .recogniser import open_recogniser
 
 
@@ -29,7 +31,12 @@ class Lyrics(System):
     @cached_property
     def _aligner(self) -> Aligner:
         config, device = self.config, choose_device(self.config.device)
-        return open_aligner(config.align, config.upstream, config.precision, device, trust=False)
+        options, languages = config.align, self.data.languages
+        aligner = open_aligner(options, config.upstream, config.precision, device, False, languages)
+        if options.run:
+            spec = aligner.recogniser.data_spec
+            check_unheard(Path(options.run), spec, self.data.clips, config.cache_dir)
+        return aligner
 
     @property
     def _aligns(self) -> bool:
@@ -60,19 +67,24 @@ class Lyrics(System):
 
 
 def open_aligner(
-    options: Align, upstream: str, precision: str, device: torch.device, trust: bool
+    options: Align,
+    upstream: str,
+    precision: str,
+    device: torch.device,
+    trust: bool,
+    languages: Sequence[str] = (),
 ) -> Aligner:
     """With `options.run`, `upstream` is empty or says where that run's upstream lies now."""
     if options.run:
         overrides = {"device": str(device)} | ({"upstream": upstream} if upstream else {})
         recogniser = open_recogniser(Path(options.run), trust, overrides)
     else:
-        recogniser = Checkpoint(upstreams.resolve(upstream), precision, device)
+        recogniser = Checkpoint(upstreams.resolve(upstream), precision, device, languages)
     return Aligner(recogniser, options.run or upstream, options, device)
 
 
 def score_alignment(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
-    lyrics, clip = read_lyrics(Path(song["lyrics"])), _clip(song)
+    lyrics, clip = read_lyrics(Path(song["lyrics"]), say), _clip(song)
     reference = read_onsets(Path(song["words"]), lyrics)
     alignment = aligner.align(clip, lyrics, song["language"])
     if alignment.fits is False:
@@ -83,7 +95,7 @@ def score_alignment(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
 
 
 def score_transcript(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
-    lyrics = read_lyrics(Path(song["lyrics"]))
+    lyrics = read_lyrics(Path(song["lyrics"]), say)
     transcript = aligner.transcribe(_clip(song), lyrics, song["language"])
     reference = " ".join(word.text for word in lyrics)
     return transcript_scores(reference, transcript) | {"transcript": transcript}

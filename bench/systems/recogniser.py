@@ -24,6 +24,7 @@ class Recogniser:
     def __init__(self, network: Network) -> None:
         self.tokens: list[str] = network.data.facts["tokens"]
         self.upstream, self._model = network.upstream, network.model
+        self.data_spec = network.config.data_spec
 
     @torch.no_grad()
     def __call__(self, waves: Sequence[Tensor | np.ndarray]) -> list[Tensor]:

@@ -9,7 +9,8 @@ from ... import UserError
 from ..._utils.files import digest
 from ..manifest.tables import read_columns
 from ..manifest.times import with_seconds
-from .text import Word, plain, read_lyrics, split_words
+from .text import Word, read_lyrics
+from .words import plain, split_words
 
 
 class Onsets(NamedTuple):

@@ -1,41 +1,35 @@
-"""Parses lyrics into sung lines and words, without section headings or markup."""
+"""Parses lyrics, as text, LRC or subtitles, into the words that are sung, in their order."""
 
 import html
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
 from ..._utils.files import read_text
+from . import repeats, timed, unsung
+from .unsung import MAX_LABEL_CHARACTERS, LeftOut, Line
+from .words import plain, split_words
 
 _MAX_FILE_BYTES = 2_000_000
-_MAX_HEADING_CHARACTERS = 200
-_SECTION = (
-    r"(?:repeat )?(?:(?:pre|post)[- ]?)?(?:intro|outro|verse|chorus|bridge|hook|refrain|interlude"
-    r"|instrumental|(?:guitar )?solo|couplet|pont|strophe|estribillo|estrofa|verso|coro|puente"
-    r"|ritornello|куплет|припев)"
-)
-_TIMES = r"(?:[x×] ?([2-9])|([2-9]) ?[x×])"
-# A bare "solo" or "bridge" may well be sung, so most headings need a bracket, colon or number.
-_HEADING = re.compile(
-    rf"(?:[(*]+{_SECTION}(?: ?\d+)?(?::[^)]*| {_TIMES})?[)*]+:?|{_SECTION}(?: ?\d+ ?:?| ?:)"
-    rf"|chorus|refrain)(?: ?\(?{_TIMES}\)?)?|#+ .*",
-    re.IGNORECASE,
-)
-_REPEAT = re.compile(rf"(?:[(\[]{_TIMES}[)\]]|(?<!\S)(?<!\d ){_TIMES})$", re.IGNORECASE)
-_MARKUP = re.compile(
-    r"\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<[\d:.]+>|</?[a-z]{1,6}(?: \w+=[^<>]*)?>"
-)
+_NUM_EXAMPLES = 5
+_OTHER_FORMATS = {
+    "a web page or XML": r"\A\s*<(?:\?xml|tt\b|!doctype|html)",
+    "JSON": r'\A\s*(?:\[\s*)?\{\s*"(?!t":)',
+    "an ASS or SBV subtitle file": r"^\[Script Info\]|^\d:\d\d:\d\d\.\d{3},\d:\d\d",
+    "a karaoke file of timed syllables": r"^#BPM:|^\[\d+,\d+\]",
+    "a table of word timings": r'\A"?word"?[,;\t]"?start',
+}
+_ASIDE = re.compile(r'^\{"t":.*|\[[^\[\]]*\]|\{[^{}]*\}|【[^【】]*】|<rt>[^<>]*</rt>')
+_TAG = re.compile(r"</?[a-z]{1,6}(?:\.[\w.]+)?(?: \w+=[^<>]*)?>|<(?:v|lang)[ .][^<>]*>")
+_LINE_START = re.compile(r"(\[[^\[\]]+\]|(?:Intro|Verse|Chorus|Refrain|Outro)(?: \d)?:) ?(\w.*)")
+_ID_TAG = re.compile(r"\[(ti|ar):([^\[\]]*)\]", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?\w{1,32};")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
-_INVISIBLE = re.compile(r"[\u00ad\u200b\u2060\ufeff]|\x1b\[[\d;]*m")
-# Chinese and Japanese have no spaces, so each character is timed; small kana join the one before.
-_UNSPACED = "\u3041-\u30fa\u3400-\u9fff"
-_WORD = re.compile(
-    rf"[^\w\s]*[{_UNSPACED}][ぁぃぅぇぉゃゅょァィゥェォャュョー]*[^\w\s]*|[^\s{_UNSPACED}]+"
-)
-_APOSTROPHES = str.maketrans("’‘ʼ`´", "'''''")
+_INVISIBLE = re.compile(r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]|\x1b\[[\d;]*m")
 
 
 class Word(NamedTuple):
@@ -45,42 +39,71 @@ class Word(NamedTuple):
     """Counts the sung lines from 1."""
 
 
-def read_lyrics(path: Path) -> list[Word]:
+def read_lyrics(path: Path, report: Callable[[str], None] | None = None) -> list[Word]:
+    """`report` gets a sentence for each kind of text that is left out."""
     if path.is_file() and path.stat().st_size > _MAX_FILE_BYTES:
         raise UserError(f"{path} is too large to be lyrics. Give a text file, after the audio.")
     text = read_text(path)
     if "\0" in text or text.startswith(("{\\rtf", "%PDF")):
         raise UserError(f"{path} is not plain UTF-8 text. Save the lyrics as that.")
-    if re.search(r"^[\d:,.]+ --> [\d:,.]+", text, re.MULTILINE):
-        raise UserError(f"{path} is a subtitle file. Save its sung lines alone as text.")
-    if not (words := parse_lyrics(text)):
+    for name, pattern in _OTHER_FORMATS.items():
+        if re.search(pattern, text, re.MULTILINE | re.IGNORECASE):
+            raise UserError(f"{path} is {name}. Give the lyrics as text, LRC, SRT or WebVTT.")
+    left_out: LeftOut = defaultdict(list)
+    try:
+        words = parse_lyrics(text, left_out)
+    except UserError as error:
+        raise UserError(f"{path} {error}") from error
+    if not words:
         raise UserError(f"{path} holds no words to sing. Write one sung line on each line.")
+    for kind, texts in left_out.items():
+        if report and (texts := list(dict.fromkeys(texts))):
+            more = f" and {len(texts) - _NUM_EXAMPLES:,} more" * (len(texts) > _NUM_EXAMPLES)
+            examples = ", ".join(f"'{own[:60]}'" for own in texts[:_NUM_EXAMPLES])
+            report(f"Left out of {path.name}, {kind}: {examples}{more}.")
     return words
 
 
-def parse_lyrics(text: str) -> list[Word]:
-    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _BREAK.sub("\n", text))
-    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
-    lines = []
-    for typed in text.splitlines():
-        line = " ".join(typed.split())
-        bare = " ".join(_MARKUP.sub(" ", line).split())
-        if len(bare) <= _MAX_HEADING_CHARACTERS and _HEADING.fullmatch(bare):
-            continue
-        repeat = _REPEAT.search(line)
-        if words := split_words(_MARKUP.sub(" ", _REPEAT.sub("", line))):
-            lines += [words] * (int("".join(repeat.groups(""))) if repeat else 1)
-    return [Word(word, number) for number, line in enumerate(lines, 1) for word in line]
+def parse_lyrics(text: str, left_out: LeftOut | None = None) -> list[Word]:
+    """What is not sung is added to `left_out`."""
+    left_out = defaultdict(list) if left_out is None else left_out
+    text = _ENTITY.sub(
+        lambda entity: html.unescape(entity[0]), re.sub(r"<br ?/?>\r?\n", "\n", text)
+    )
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", _BREAK.sub("\n", text)))
+    texts = [" ".join(line.split()) for line in text.splitlines()]
+    repeats.check_size(len(texts), len(text))
+    tags = {key.lower(): value[:MAX_LABEL_CHARACTERS] for key, value in _ID_TAG.findall(text)}
+    is_subtitles = timed.is_subtitles(texts)
+    typed = timed.cue_lines(texts) if is_subtitles else timed.lrc_lines(texts)
+    lines = [_bare(part, left_out) for line in typed for part in _parts(line)]
+    lines = unsung.without_credits(lines, tags, left_out)
+    lines = unsung.without_singers(lines, tags.get("ar", ""), left_out)
+    if is_timed := any(line.seconds for line in lines):
+        lines = timed.in_sung_order(lines, is_subtitles, left_out)
+    sung = filter(None, map(split_words, repeats.written_out(lines, is_timed)))
+    return [Word(word, number) for number, line in enumerate(sung, 1) for word in line]
 
 
-def split_words(line: str) -> list[str]:
-    """Punctuation that stands alone is no word, but an ampersand is sung."""
-    return [word for word in _WORD.findall(line) if word == "&" or plain(word)]
+def _parts(line: Line) -> list[Line]:
+    """A heading may share its line with the first words below it."""
+    start = _LINE_START.match(line.text)
+    if start and unsung.is_heading(f"({start[1].strip('[]:')})") and not repeats.is_mark(start[2]):
+        return [line._replace(text=start[1]), line._replace(text=start[2])]
+    return [line]
 
 
-def plain(text: str) -> str:
-    """Lower case, with letters, their marks, digits and inner apostrophes only."""
-    text = unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).lower()
-    kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    parts = (part.strip("'") for part in "".join(kept).split())
-    return " ".join(part for part in parts if any(map(str.isalnum, part)))
+def _bare(line: Line, left_out: LeftOut) -> Line:
+    """Without markup. A heading, in brackets or not, moves from `text` to `heading`."""
+    asides = [own for own in _ASIDE.findall(line.text) if not repeats.is_mark(own)]
+    shown = " ".join(_TAG.sub(" ", line.text).split())
+    text = _ASIDE.sub(lambda own: own[0] if repeats.is_mark(own[0]) else " ", line.text)
+    text = " ".join(_TAG.sub(" ", text).split())
+    is_short = len(shown) <= MAX_LABEL_CHARACTERS
+    if is_short and unsung.is_heading(repeats.without_count(text)[0]):
+        left_out["headings"].append(text)
+        return line._replace(text="", heading=text)
+    left_out["text in brackets"] += asides
+    if is_short and asides and (repeats.is_mark(text) or not plain(text)):
+        return line._replace(text="", heading=shown)
+    return line._replace(text=text)

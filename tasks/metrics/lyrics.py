@@ -6,7 +6,7 @@ from typing import Any
 import jiwer
 import numpy as np
 
-from ..lyrics.text import plain, split_words
+from ..lyrics.words import plain, split_words
 from .error_rates import CER
 from .metric import Metric, column_mean
 from .scores import Scores

@@ -23,11 +23,14 @@ from lidbench.bench import align, fuse, predict, run, sweep
 from lidbench.bench.alignment import formats, separation
 from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
 from lidbench.bench.cli import main
+from lidbench.bench.objectives.ctc import Ctc
+from lidbench.bench.systems.restore import restore
 from lidbench.leaderboard.record.storage import read_scores
 from lidbench.leaderboard.site.build import build_site
 from lidbench.tasks import audio
 from lidbench.tasks.lyrics.text import read_lyrics
 from lidbench.tasks.manifest.reader import read_manifest
+from lidbench.tasks.protocol.task_data import prepare
 
 SHORT = {"epochs": 1, "batches_per_epoch": 2, "accumulate": 2, "batch_size": 2}
 LYRICS = '[Verse]\n"Abba" =ba, 中\n\nbab 7 aa\n'
@@ -62,7 +65,15 @@ def test_every_format_holds_the_same_times(tiny, song, capsys):
     outputs = [f"--out=out/a.{suffix}" for suffix in ("json", "csv", "lrc", "TextGrid")]
     with pytest.raises(SystemExit, match="0"):
         main(
-            ["align", *map(str, song), f"upstream={tiny}", *outputs, "--segments=o/m.csv", "--json"]
+            [
+                "align",
+                *map(str, song),
+                f"upstream={tiny}",
+                *outputs,
+                "--segments=o/m.csv",
+                "language=en",
+                "--json",
+            ]
         )
     words = json.loads(capsys.readouterr().out)
     assert [w["word"] for w in words] == ['"Abba"', "=ba,", "中", "bab", "7", "aa"]
@@ -226,3 +237,49 @@ def test_a_textgrid_keeps_words_that_got_no_time():
     spans = {"one": (0, 1), "two": (1, 1), "three": (1, 2), "four": (2, 2)}
     words = [{"word": w, "start": a, "end": b, "line": 1} for w, (a, b) in spans.items()]
     assert 'text = "two three four"' in formats.writer_for(Path("a.TextGrid"))(words, 3)
+
+
+def train_on_segments(tiny, trained, chosen):
+    """A recogniser of the lines that `align` cuts from some songs, and tested on a further one."""
+    tables = []
+    for split, numbers in (("train", trained), ("dev", chosen), ("test", [9])):
+        for n in numbers:
+            song = write_audio(Path(f"{n}.wav"), tone(300, 6, seed=n))
+            align(song, "song.txt", upstream=tiny, language="eng", segments="lines.csv")
+            tables.append(pl.read_csv("lines.csv").with_columns(split=pl.lit(split)))
+    pl.concat(tables).write_csv("lines.csv")
+    keys = {"task": "ml-superb-asr-10min", "data": "lines.csv", "upstream": "fbank"}
+    return Path(run(train=SHORT, **keys)["run_dir"])
+
+
+def test_a_recogniser_is_not_scored_on_songs_that_it_has_heard(tiny, songs, capsys):
+    trained = train_on_segments(tiny, [1, 7], [2])
+    (trained / "heard.parquet").unlink(missing_ok=True)  # as in an older folder
+    keys = {"task": "lyrics-transcription", "upstream": "fbank", "align": {"run": trained}}
+    Path("1.wav").rename("renamed.wav")
+    Path("1.wav").write_bytes(Path("renamed.wav").read_bytes())
+    table = pl.read_csv(songs).with_columns(pl.col("path").str.replace("1.wav", "renamed.wav"))
+    table.write_csv(songs)
+    with pytest.raises(UserError, match=r"(?s)renamed\S* \(trained on\).*2\S* \(chosen on\)\nPut"):
+        run(data=songs, **keys)
+    table.with_columns(split=pl.Series(["test", "train", "dev", "test"])).write_csv("fair.csv")
+    assert run(data="fair.csv", **keys)["metrics"]["test"]["n"] == 2
+
+    network = restore(trained, {}, trust=False)
+    Ctc(prepare(network.config.data_spec, Path("home"))).save(Path("listed"))
+    Path("lines.csv").unlink()
+    with pytest.raises(UserError, match=r"scored:\n  \S*2\S* \(chosen on\)\nPut"):
+        run(data=songs, **keys)
+    assert "compared only with its dev clips" in capsys.readouterr().err
+    Path("listed/heard.parquet").rename(trained / "heard.parquet")
+    with pytest.raises(UserError, match="trained on"):
+        run(data=songs, **keys)
+
+
+def test_align_and_the_tasks_hear_a_repeated_line_twice(tiny, songs, capsys):
+    Path("song.txt").write_text("[00:00]Lyrics by Bo\n[00:01][00:03]abba\n[00:02]ba", "utf-8")
+    assert [w["word"] for w in align("1.wav", "song.txt", upstream=tiny)] == ["abba", "ba", "abba"]
+    assert "credits: 'Lyrics by Bo'" in capsys.readouterr().err
+    result = run(task="lyrics-transcription", data=songs, upstream=tiny)
+    assert set(read_scores(Path(result["run_dir"]), "test")["wer_weight"]) == {3}
+    assert "credits: 'Lyrics by Bo'" in capsys.readouterr().err

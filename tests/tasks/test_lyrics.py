@@ -5,7 +5,8 @@ import pytest
 
 from lidbench import UserError
 from lidbench.tasks.lyrics.songs import read_onsets
-from lidbench.tasks.lyrics.text import parse_lyrics, plain, read_lyrics
+from lidbench.tasks.lyrics.text import parse_lyrics, read_lyrics
+from lidbench.tasks.lyrics.words import plain
 from lidbench.tasks.metrics.lyrics import onset_scores, transcript_scores
 
 
@@ -18,7 +19,10 @@ def lines(text):
     ("pasted", "sung"),
     [
         ("[Chorus]\r\n\r\nHello,  world!\r\n", ["Hello, world!"]),
-        ("Verse 1:\none\n(Chorus x2)\ntwo\nPRE-CHORUS:\n# Title\nsolo", ["one", "two", "solo"]),
+        (
+            "Verse 1:\none\n(Chorus x2)\ntwo\nPRE-CHORUS:\n# Title\nsolo",
+            ["one", "two", "two", "solo"],
+        ),
         ("[ar:Me]\n[00:01.50]<00:01.50>one <00:02.00>two", ["one two"]),
         ("go (oh) - go ♪ ... & 99", ["go (oh) go & 99"]),
         ("go on (x2)\nstop [2x]\nmax2", ["go on", "go on", "stop", "stop", "max2"]),
@@ -41,7 +45,15 @@ def test_plain_text_keeps_marks_and_inner_apostrophes():
         ("caf\u00e9".encode("cp1252"), "UTF-8"),
         ("one".encode("utf-16-le"), "UTF-8"),
         (b"{\\rtf1 one}", "plain"),
-        (b"1\n00:00:01,000 --> 00:00:02,000\none", "subtitle"),
+        (b"[Script Info]\nTitle: one", "subtitle"),
+        (b"#TITLE:One\n#BPM:300\n: 0 4 5 one", "karaoke"),
+        (b"word,start,end\none,1,2", "word timings"),
+        (b"one\ntwo\n(x2)", r"lyrics.txt line 3: '\(x2\)' may repeat one line or"),
+        (
+            b"[0:01]sea\n[0:02]mer\n[0:02]sky\n[0:03]ciel\n[0:03]sun\n[0:04]soleil\n[0:04]a\n[0:05]b",
+            "line 2 and",
+        ),
+        pytest.param(b"[x99]\n" + b"la " * 2000 + b"(x99)", "over 50,000 lines", id="endless"),
     ],
 )
 def test_other_files_are_named_for_what_they_are(tmp_path, content, cause):
@@ -93,3 +105,104 @@ def test_transcript_scores_pool_as_jiwer_does():
 )
 def test_what_only_looks_like_markup_is_sung_and_wrapped_headings_are_not(typed, sung):
     assert " ".join(word.text for word in parse_lyrics(typed)) == sung
+
+
+@pytest.mark.parametrize(
+    ("lrc", "sung"),
+    [
+        ("[00:01.00]a\n[00:02.00][00:04.00]b\n[00:03.00]c", "a/b/c/b"),
+        ("[offset:-500]\n[10:00]c\n[9:59.5]b\n[00:00:50]a\n[01:00:00.00]d", "a/b/c/d"),
+        ("[00:09.00] [00:01.00]a\nb\n\n[00:05.00]c\n[00:07.00]", "a/b/c/a/b"),
+        ("[00:01.00]<00:01.00>car<00:01.20>ry <00:01.50>me<00:02.00>", "carry me"),
+        ("[00:01.00]<00:01.00>carry<00:01.50>me", "carry me"),
+        ("[00:01.00][00:01.10]car[00:01.20]ry [00:01.50]me[00:02.00]", "carry me"),
+        ("[00:00.00]a\n[00:00.00]b\n[00:00.00]a\n[00:00.00]c", "a/b/a/c"),
+        (
+            "[00:01]a (x2)\n[00:02]♪\n[00:03](Instrumental break)\n[00:04][Chorus]\n[00:05]b",
+            "a/a/b",
+        ),
+        ("[00:01]-- instrumental --\n[00:02]（间奏）\n[00:03](oh, music)", "(oh, music)"),
+        (
+            "[00:00]作词 : 李\n[00:00]作曲 : 王\n[00:00]混音：张\n[00:00]歌\n[00:09]Lyrics by me",
+            "歌",
+        ),
+        ("[ti:Tide]\n[ar:Ann]\n[00:00]Tide - Ann\n[00:01]Composed by Bo\n[00:02]Tide", "Tide"),
+        ("[00:01]the sea\n[00:01]大海\n[00:02]oh\n[00:03]ah", "the sea/oh/ah"),
+        ("[00:01]sea\n[00:02]sky\n[00:01]mer\n[00:02]ciel", "sea/sky"),
+        ("[00:01]a\n[00:02]b\n[00:02](c)\n[00:03]d\n[00:04]e", "a/b/(c)/d/e"),
+        ("[00:01]바다\n[00:01](oh)\n[00:02]하늘\n[00:02](별)\n[00:03]해", "바다/(oh)/하늘/(별)/해"),
+        ("[00:01]M: a\n[00:01]F: b\n[00:02]M: c\n[00:02]F: d\n[00:03]合：歌", "a/b/c/d/歌"),
+        ("[ar:Ann & Bo]\n[00:01]Ann: a\n[00:02]Listen: b", "a/Listen: b"),
+    ],
+)
+def test_lrc_gives_what_is_sung_in_time_order(lrc, sung):
+    assert lines(lrc) == sung.split("/")
+
+
+@pytest.mark.parametrize(
+    ("typed", "sung"),
+    [
+        ("[Chorus]\na\nb\n\n[Verse]\nc\n\n[Chorus]\n\nd\n\n(Repeat chorus)", "a/b/c/a/b/d/a/b"),
+        ("Chorus:\na\nVerse 2:\nb\n[Chorus x2]", "a/b/a/a"),
+        ("[Chorus]\na\n\n[Chorus]\n\na\n[Verse]\n[Verse]\nb", "a/a/b"),
+        ("[Chorus] (2x)\na\nb\n\n[Bridge x2]\nc\nc", "a/b/a/b/c/c"),
+        ("(x2)\na\nb\n\nc\nx3", "a/b/a/b/c/c/c"),
+        ("la (x3) hey\ngo (bis)\n歌（×2）", "la/la/la/hey/go/go/歌/歌"),
+        ("Ann: a\nBo: b\nBoth: c", "a/b/c"),
+        ("Ann: a\nb\nBoth: c\nAnn: d\nListen: e", "a/b/c/d/Listen: e"),
+        ("男：歌\n女：他说：海\n他说：天\n他说：天", "歌/他 说： 海/他 说： 天/他 说： 天"),
+        ("Chorus: a\nb\n[Verse] c\n[Chorus]", "a/b/c/a/b"),
+        ("Written by: Ann\na\nWritten by Time\nb\nMusic: Bo", "a/Written by Time/b"),
+    ],
+)
+def test_repeats_are_written_out_and_labels_dropped(typed, sung):
+    assert lines(typed) == sung.split("/")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("Music by the river", "Words", "The end", "(solo tú)", "(hold on)", "Question: why"),
+        *(
+            "It's 3:15 again",
+            "Bridge over water",
+            "All I want: you",
+            "Solo",
+            "4 x 4",
+            "Chorus girl",
+        ),
+    ],
+)
+def test_sung_words_that_look_like_labels_stay(line):
+    assert lines(f"{line}\nla\n{line}") == [line, "la", line]
+
+
+@pytest.mark.parametrize(
+    "subtitles",
+    [
+        "2\n00:00:05,000 --> 00:00:06,000\n99\n\n1\n00:00:01,000 --> 00:00:02,000\n"
+        "{\\an8}<i>♪ carry me</i>\nhome ♪\n带我回家\n3\n00:00:07,000 --> 00:00:08,000\n[Music]\n",
+        "1\n\n00:00:01,000 --> 00:00:02,000\n\ncarry me\n\nhome\n\n99\n\n2\n\n0:3 --> 0:4\n",
+        "WEBVTT\nKind: captions\n\nNOTE by Ann\n\nfirst\n00:01.000 --> 00:02.000 align:start\n"
+        "<v Ann>carry me\n<c.red>home</c>\n\n00:05.000 --> 00:06.000\n99",
+        "WEBVTT\n\n00:01.000 --> 00:02.000\n \ncarry<00:01.500><c> me</c>\n\n00:02.000 --> "
+        "00:03.000\ncarry me\nhome\n\n00:03.000 --> 00:04.000\nhome\n99",
+    ],
+)
+def test_subtitles_give_their_cues_in_time_order(subtitles):
+    assert lines(subtitles) == ["carry me", "home", "99"]
+
+
+def test_what_is_left_out_is_said(tmp_path):
+    said, path = [], tmp_path / "a.lrc"
+    path.write_text(
+        "[by:Bo]\n[00:00]Lyrics by Ann\n[00:01]F: sea\n[00:01]海\n[00:02](Solo)", "utf-8"
+    )
+    assert read_lyrics(path, said.append) == [("sea", 1)]
+    assert said == [
+        "Left out of a.lrc, text in brackets: '[by:Bo]'.",
+        "Left out of a.lrc, headings: '(Solo)'.",
+        "Left out of a.lrc, credits: 'Lyrics by Ann'.",
+        "Left out of a.lrc, singers' names: 'F:'.",
+        "Left out of a.lrc, translations and copies on a line's time: '海'.",
+    ]
