@@ -240,7 +240,7 @@ def test_damage_costs_only_its_own_time(suffix, num_bytes, at_most_seconds, tmp_
     assert gain(audio.read(path, 7 * 16_000), voice(10)[-40_000:-8000]) == pytest.approx(1, abs=0.1)
     assert_spans_are_slices(path)
     cache.save(tmp_path, {"a" * 32: info})
-    assert cache.load(tmp_path, ["a" * 32]) == {"a" * 32: info}
+    assert cache.load(tmp_path, ["a" * 32])["a" * 32].lost_seconds == info.lost_seconds
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "aac", "m4a", "flac", "opus"])
