@@ -14,7 +14,7 @@ from ..limits import MAX_LABEL_CHARACTERS, MAX_LANGUAGES, MAX_SPLITS
 from . import labels, spans, speakers
 from .lookalikes import refuse_columns
 from .roles import NONE, ROLES, SPAN, Choices, find_roles
-from .spelling import is_missing, is_unknown
+from .spelling import folded, is_missing, is_unknown
 from .tables import check_size, refuse
 
 COLUMNS = ("id", "path", "language", "split", "speaker", "source", "start", "end")
@@ -208,7 +208,8 @@ def _as_on_disk(path: str) -> str:
 
 
 def _with_splits(clips: pl.DataFrame) -> pl.DataFrame:
-    split = pl.col("split").str.to_lowercase().str.replace_all(r"\s+", "_")
+    typed = clips["split"].drop_nulls().unique()
+    split = pl.col("split").replace({name: folded(name).replace(" ", "_") for name in typed})
     is_given = ~is_missing(pl.col("split")) & ~split.is_in(["na", "nan"])
     clips = clips.with_columns(split=pl.when(is_given).then(split.replace(_SPLIT_SYNONYMS)))
     if clips["split"].null_count() < len(clips):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import langcodes
 
-from .spelling import most_frequent_spellings
+from .spelling import folded, most_frequent_spellings
 
 # Withdrawn two-letter codes that corpora such as VoxLingua107 still use.
 _WITHDRAWN_CODES = {"iw": "he", "jw": "jv", "in": "id", "ji": "yi"}
@@ -18,7 +18,7 @@ _TAG = re.compile(r"([a-z]{2,3})(?:-([a-z]{4}))?(?:-([a-z]{2}|\d{3}))?")
 def unify(labels: Iterable[str]) -> dict[str, str]:
     """Map each label to its standard spelling; an unknown or doubtful one stays as typed."""
     counts = Counter(labels)
-    typed = most_frequent_spellings(counts, lambda label: " ".join(label.casefold().split()))
+    typed = most_frequent_spellings(counts, folded)
     # `EN` is as sure as the `en` beside it.
     lowered = {
         usual: usual.lower() for usual in filter(_is_short, counts) if usual.lower() in counts
@@ -89,7 +89,7 @@ def _is_another_name(label: str, code: str | None) -> bool:
 
 def standard(label: str) -> str | None:
     """ISO 639-3 for a language (`eng`), BCP 47 for a variety (`pt-BR`), None if it is neither."""
-    tag = label.lower().replace("_", "-")
+    tag = folded(label).replace("_", "-")
     if match := _TAG.fullmatch(tag):
         language, script, region = match.groups()
         code = _three_letter_code(language)
@@ -98,7 +98,7 @@ def standard(label: str) -> str | None:
         if code and langcodes.tag_is_valid(tag):
             subtags = [_shortest_code(code), script and script.title(), region and region.upper()]
             return "-".join(filter(None, subtags))
-    return _code_of_name(label)
+    return _code_of_name(label.rstrip(".,;"))
 
 
 def _three_letter_code(code: str) -> str | None:

@@ -1,12 +1,11 @@
 """One spelling for each speaker, whatever the case and spacing."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 
 import polars as pl
 
-from .spelling import most_frequent_spellings
+from .spelling import folded, most_frequent_spellings
 
 
 def unify(speakers: pl.Series, known: Iterable[str] = ()) -> dict[str, str]:
@@ -18,5 +17,5 @@ def unify(speakers: pl.Series, known: Iterable[str] = ()) -> dict[str, str]:
 
 def _key(name: str) -> str:
     """The same for `Ann Lee`, `ann_lee` and `AnnLee`, but not for `1_23` and `12_3`."""
-    spaced = re.sub(r"[\s_\u200b-\u200f\u2010-\u2015\ufeff-]+", " ", name)
-    return re.sub(r"(?<!\d) | (?!\d)", "", unicodedata.normalize("NFKC", spaced).casefold())
+    spaced = re.sub(r"[\s_\u2010-\u2015-]+", " ", folded(name))
+    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)

@@ -1,6 +1,7 @@
 """The many ways in which people write one thing: a heading, a name, or nothing at all."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 
 import polars as pl
@@ -22,6 +23,12 @@ def is_missing(cells: pl.Expr) -> pl.Expr:
 
 def is_unknown(cells: pl.Expr) -> pl.Expr:
     return cells.str.contains(_UNKNOWN)
+
+
+def folded(text: str) -> str:
+    """Without what typing adds: capitals, full-width forms, odd spaces and a closing full stop."""
+    visible = re.sub(r"[\0\u200b\u200e\u200f\ufeff]", "", unicodedata.normalize("NFKC", text))
+    return " ".join(visible.casefold().split()).rstrip(".,;")
 
 
 def words(name: str) -> list[str]:

@@ -150,7 +150,7 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[list[str]], bool
             raise open_quotes[0]
         # The caller knows which columns it needs, and names them beside those that are there.
         first_line = text.strip().partition("\n")[0]
-        names = [name[:40] for name in re.split(f"[{_SEPARATORS}]", first_line)[:20]]
+        names = [name[:40] for name in re.split(f"[{_SEPARATORS}]", first_line)[:20] if name]
         return pl.DataFrame(schema=dict.fromkeys([*names, "origin"], pl.String))
 
     named = {position: name for position, name in enumerate(header) if name}

@@ -21,6 +21,9 @@ VARIANTS = {
     "title and empty rows": "My corpus, 2024\n\n" + CLEAN.replace("\na/2", "\n,,,,,\n\na/2"),
     "header case and synonyms": CLEAN.replace("path,language", " Wav Path , LANG"),
     "split synonyms": CLEAN.replace("dev", "Validation").replace("train", "TRAIN"),
+    "full stops and full width": CLEAN.replace("eng,train", "ｅｎ,train.").replace(
+        "nor,dev", "nor.,ｄｅｖ"
+    ),
     "Windows separators": CLEAN.replace("a/", "a\\"),
     "other spellings": CLEAN.replace("eng", "English").replace("nor", "NO"),
     "spaces and a trailing separator": CLEAN.replace(",", " , ").replace("\n", ",\n"),
