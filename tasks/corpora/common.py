@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def make_corpus(
+def make_listing(
     name: str,
     rows: list[Row] | pl.DataFrame,
     source: Path | str,

@@ -7,7 +7,7 @@ import polars as pl
 from ... import UserError
 from ..manifest.corpus import Listing
 from ..manifest.tables import read_columns, refuse
-from .common import folders_containing, make_corpus, numbered_lines
+from .common import folders_containing, make_listing, numbered_lines
 
 LAYOUT = "<locale>/{train,dev,test}.tsv or validated.tsv, and <locale>/clips/"
 _SPLIT_LISTS = ("train.tsv", "dev.tsv", "test.tsv")
@@ -38,7 +38,7 @@ def read(folder: Path, files: Path) -> Listing:
         for locale, names in lists.items()
         for name in names or [_VALIDATED]
     ]
-    return make_corpus("commonvoice", pl.concat(tables, how="diagonal"), folder, official)
+    return make_listing("commonvoice", pl.concat(tables, how="diagonal"), folder, official)
 
 
 def _locale_folders(root: Path) -> list[Path]:

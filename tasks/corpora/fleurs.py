@@ -17,7 +17,7 @@ from ..._utils.files import atomic, digest
 from ..._utils.progress import say
 from ..manifest.corpus import Listing
 from . import hf_rows
-from .common import Row, file_stamp, folders_containing, make_corpus, numbered_lines, subfolders
+from .common import Row, file_stamp, folders_containing, make_listing, numbered_lines, subfolders
 
 LAYOUT = "<language>/{train,dev,test}.tsv and <language>/audio/, or its Parquet files"
 SPLITS = ("train", "dev", "test")
@@ -67,7 +67,7 @@ def read(folder: Path, files: Path) -> Listing:
         parts[key] = [row for path in parquet[key] for row in _parquet_rows(path, split, files)]
     rows = [row for key in sorted(parts) for row in parts[key]]
     excluded = {"utterances of splits whose audio is not on disk": num_without_audio}
-    return make_corpus("fleurs", rows, folder, official=True, excluded=excluded)
+    return make_listing("fleurs", rows, folder, official=True, excluded=excluded)
 
 
 def read_list(path: Path, root: Path) -> dict[str, Row]:

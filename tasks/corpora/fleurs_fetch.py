@@ -20,7 +20,7 @@ from ..audio.sound import has_sound
 from ..manifest import labels
 from ..manifest.corpus import Listing
 from . import fleurs
-from .common import Row, make_corpus, read_state
+from .common import Row, make_listing, read_state
 
 _REPOSITORY = "google/fleurs"
 REVISION = "70bb2e84b976b7e960aa89f1c648e09c59f894dd"
@@ -68,7 +68,7 @@ def fetch(configs: list[str], train_minutes: float, files: Path) -> Listing:
         "utterances beyond the fetched minutes": num_listed - len(rows) - num_silent,
         "clips without sound": num_silent,
     }
-    return make_corpus("fleurs", rows, _REPOSITORY, official=True, excluded=excluded)
+    return make_listing("fleurs", rows, _REPOSITORY, official=True, excluded=excluded)
 
 
 def _fetch_list(folder: Path, split: str) -> dict[str, Row]:

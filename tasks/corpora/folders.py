@@ -13,7 +13,7 @@ from ..manifest.roles import Choices, find_roles
 from ..manifest.side_tables import side_tables
 from ..manifest.spelling import split_in_name
 from ..manifest.tables import read_table
-from .common import files_under, folders_containing, make_corpus, split_names, subfolders
+from .common import files_under, folders_containing, make_listing, split_names, subfolders
 
 LAYOUT = (
     "audio under two or more of <language>/, <split>/<language>/ or <language>/<split>/, "
@@ -46,7 +46,7 @@ def read(folder: Path, files: Path, choices: Choices) -> Listing:
     if by_folder:
         _check_no_table_knows_better(in_use, folder, list(tables))
     in_use = in_use.drop("_split").with_columns(pl.col("path").str.strip_prefix(f"{folder}/"))
-    listing = make_corpus(folder.name, in_use, folder, excluded=excluded)
+    listing = make_listing(folder.name, in_use, folder, excluded=excluded)
     own = {"language": _FOLDER} if by_folder else {}
     return replace(listing, choices=own, folder=folder, tables=list(tables))
 

@@ -10,7 +10,7 @@ from ..manifest.corpus import Listing
 from ..manifest.roles import SPAN, find_roles
 from ..manifest.spans import cuts_files
 from . import fleurs, hf_rows, ml_superb2
-from .common import make_corpus, split_names
+from .common import make_listing, split_names
 from .hf_rows import AUDIO, CONFIG, ORIGIN, PART
 
 LAYOUT = "Parquet files with an audio column, or what `save_to_disk` writes"
@@ -48,7 +48,7 @@ def read(source: Path | str, configs: list[str], files: Path) -> Listing:
     }
     table = labelled.rename({AUDIO: "path", ORIGIN: "origin"}).drop(CONFIG, PART)
     official = has_splits and (isinstance(source, str) or name in ("fleurs", "commonvoice"))
-    listing = make_corpus(name, _without_foreign_times(table), source, official, excluded)
+    listing = make_listing(name, _without_foreign_times(table), source, official, excluded)
     return replace(listing, choices={"language": language} if language else {})
 
 

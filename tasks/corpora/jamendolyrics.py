@@ -9,7 +9,7 @@ from ... import UserError
 from ..._utils.files import read_text
 from ..manifest.corpus import Listing
 from ..manifest.tables import read_columns
-from .common import files_under, make_corpus
+from .common import files_under, make_listing
 from .output import write_once
 
 LAYOUT = "JamendoLyrics.csv, mp3/, lyrics/ and annotations/words/"
@@ -45,7 +45,7 @@ def read(folder: Path, files: Path) -> Listing:
             | {"words": words and timings and _word_table(Path(words), Path(timings), files)}
         )
     excluded = {"songs whose audio is not on disk": len(songs) - len(rows)}
-    return make_corpus("jamendolyrics", rows, folder, excluded=excluded)
+    return make_listing("jamendolyrics", rows, folder, excluded=excluded)
 
 
 def _nfc(name: str) -> str:

@@ -12,7 +12,7 @@ from ..audio.paths import per_file, split_channel
 from ..manifest import labels
 from ..manifest.corpus import Listing
 from . import pipes
-from .common import Row, folders_containing, make_corpus, split_names
+from .common import Row, folders_containing, make_listing, split_names
 from .kaldi_tables import Line, Table, add_labels, read_table, refuse
 
 LAYOUT = "wav.scp and utt2lang, directly or in a folder for each split"
@@ -41,7 +41,7 @@ def read(folder: Path, files: Path) -> Listing:
             rows += [row | {"split": splits[part.name] or row.get("split")} for row in own]
         else:
             excluded["further training folders"] += 1
-    return make_corpus(folder.name, rows, folder, excluded=excluded, notes=notes)
+    return make_listing(folder.name, rows, folder, excluded=excluded, notes=notes)
 
 
 def _data_folders(root: Path) -> list[Path]:

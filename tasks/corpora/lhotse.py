@@ -19,7 +19,7 @@ from ..manifest.corpus import Listing
 from ..manifest.roles import find_roles
 from ..manifest.spelling import split_in_name
 from . import pipes
-from .common import Row, file_stamp, make_corpus, split_names
+from .common import Row, file_stamp, make_listing, split_names
 from .lhotse_files import Manifest, Record, manifest_at, manifests_in, records
 
 LAYOUT = "files named like cuts_train.jsonl.gz, or recordings_train and supervisions_train"
@@ -53,7 +53,7 @@ def read(path: Path, files: Path) -> Listing:
         rows += [row | {"split": splits[manifest.part] or row.get("split")} for row in own]
     names = [manifest.file.name for manifest in unread]
     notes = [f"The cuts were read, and not {some(names)} beside them."] if names else []
-    return make_corpus(folder.name, rows, path, excluded=excluded, notes=notes)
+    return make_listing(folder.name, rows, path, excluded=excluded, notes=notes)
 
 
 def _choose(found: list[Manifest], named: Manifest | None) -> tuple[list[Manifest], list[Manifest]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ... import UserError
 from ..._utils.progress import progress
 from ..manifest.corpus import Listing
-from .common import Row, folders_containing, length_seconds, make_corpus, numbered_lines
+from .common import Row, folders_containing, length_seconds, make_listing, numbered_lines
 
 LAYOUT = "<source>/<language>/transcript_10min_train.txt, three more such lists, and wav/"
 _LISTS = {
@@ -66,7 +66,7 @@ def read(folder: Path, files: Path) -> Listing:
                 else:
                     rows.append(row)
             advance(1)
-    return make_corpus("ml-superb", rows, folder, official=True, excluded=excluded)
+    return make_listing("ml-superb", rows, folder, official=True, excluded=excluded)
 
 
 def _language_folders(root: Path) -> list[Path]:

@@ -7,7 +7,7 @@ import polars as pl
 from ... import UserError
 from ..manifest.corpus import Listing
 from . import hf_rows
-from .common import make_corpus
+from .common import make_listing
 
 LAYOUT = "the splits train, dev and dev_dialect of espnet/ml_superb_hf"
 # `datasets` calls a split `validation` when it has only the file name `dev` to go by.
@@ -49,4 +49,4 @@ def from_rows(rows: pl.DataFrame, source: Path | str) -> Listing:
     dropped = pl.col("language").is_in(_NORWEGIAN) & (pl.col("split") != "test_dialect")
     kept = clips.remove(dropped)
     excluded = {"Norwegian utterances, which the protocol drops": len(clips) - len(kept)}
-    return make_corpus("ml-superb2", kept, source, official=True, excluded=excluded)
+    return make_listing("ml-superb2", kept, source, official=True, excluded=excluded)

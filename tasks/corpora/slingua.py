@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ... import UserError
 from ..manifest.corpus import Listing
-from .common import Row, files_under, length_seconds, make_corpus, numbered_lines
+from .common import Row, files_under, length_seconds, make_listing, numbered_lines
 from .slingua_vocals import vocal_spans
 
 LAYOUT = "train_videoid.txt, eval_videoid.txt and labels.txt"
@@ -62,7 +62,7 @@ def read(folder: Path, files: Path, vocal_threshold: float) -> Listing:
         {video.name for video in lists.evaluation} - labelled
     )
     rows += _segment_rows(lists.segments, on_disk, excluded)
-    listing = make_corpus("slingua", rows, folder, official=True, excluded=excluded)
+    listing = make_listing("slingua", rows, folder, official=True, excluded=excluded)
 
     vocals = vocal_spans(folder, {song.name for song in lists.train}, vocal_threshold)
     return replace(listing, rows=listing.rows.join(vocals, "id", "left", maintain_order="left"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from ..manifest.corpus import Listing
-from .common import files_under, make_corpus, subfolders
+from .common import files_under, make_listing, subfolders
 
 LAYOUT = "<language>/<video id>__U__S0---<start>-<end>.wav, and the same under dev/"
 _CLIP_NAME = r"^([A-Za-z0-9_-]{11})__\w+---[\d.]+-[\d.]+\.\w+$"
@@ -41,7 +41,7 @@ def read(folder: Path, files: Path) -> Listing:
         "training files that are also in dev": len(named) - len(kept),
     }
     table = kept if official else kept.drop("split")
-    return make_corpus("voxlingua107", table, folder, official, excluded)
+    return make_listing("voxlingua107", table, folder, official, excluded)
 
 
 def _language_folders(root: Path) -> list[tuple[Path, str]]:
