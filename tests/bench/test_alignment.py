@@ -185,11 +185,11 @@ def test_both_tasks_reach_the_leaderboard(tiny, songs):
 
 
 def test_a_sweep_leaves_out_what_means_nothing(tiny, songs):
-    keys = {"task": "lyrics-alignment", "data": songs, "upstream": [tiny, "fbank"], "seed": [1, 2]}
+    keys = {"task": "lyrics-alignment", "data": songs, "upstream": [tiny, "fbank"]}
     assert sweep(dry_run=True, **keys)["estimated_seconds"] > 0
     outcome = sweep(**keys)
-    assert (len(outcome["runs"]), len(outcome["left_out"]), outcome["failed"]) == (1, 3, [])
-    with pytest.raises(UserError, match="takes no align"):
+    assert (len(outcome["runs"]), len(outcome["left_out"]), outcome["failed"]) == (1, 1, [])
+    with pytest.raises(UserError, match=r"align\.segment is not used"):
         run(data=songs, upstream="fbank", align={"segment": False})
 
 

@@ -175,7 +175,8 @@ def test_the_best_epochs_are_averaged_across_an_interruption(release, monkeypatc
 
 def test_one_vector_a_clip_completes_and_pooled_is_ranked_apart(release):
     ctc = short_run(release, "ml-superb-lid-10min", spy("OneVector"))
-    pooled = short_run(release, "ml-superb-lid-10min", spy("OneVector"), head="linear")
+    unset = {"batches_per_epoch": None}
+    pooled = short_run(release, "ml-superb-lid-10min", spy("OneVector"), unset, head="linear")
     assert "the head is not ctc" in pooled["task"]["departures"]
     benchmarks = load_board([Path("runs")]).benchmarks
     assert sorted(benchmark.result["task"]["decision"] for benchmark in benchmarks) == [

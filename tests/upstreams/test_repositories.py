@@ -4,16 +4,17 @@ import json
 import shutil
 from dataclasses import replace
 
+import polars as pl
 import pytest
 import torch
 import transformers
-from helpers import demo_waves
+from helpers import demo_waves, small_corpus
 from safetensors.torch import save_file
 from tiny_models import PRE_NORM, TINY, randomise
 from torch.testing import assert_close
 
 from lidbench import UserError
-from lidbench.bench import align
+from lidbench.bench import align, run
 from lidbench.upstreams import load, locate, resolve
 from lidbench.upstreams.contract import PROBE_FILE, relative_errors
 from lidbench.upstreams.sources import pending_download
@@ -161,6 +162,15 @@ def test_align_takes_the_adapter_of_the_songs_language(mms, tmp_path, capsys):
     for language, fault in [("de", "no vocabulary 'deu'"), ("sr", "has srp-script_cyr.*latin\\.")]:
         with pytest.raises(UserError, match=fault):
             align(PROBE_FILE, lyrics, upstream=f"hf:{mms}", language=language)
+
+
+def test_a_lyrics_task_takes_its_one_languages_adapter(mms, tmp_path, capsys):
+    songs = pl.read_csv(small_corpus(tmp_path)).filter(split="test")
+    songs.head(1).with_columns(language=pl.lit("fra")).write_csv("french.csv")
+    run(task="lyrics-alignment", data="french.csv", upstream=f"hf:{mms}")
+    assert "vocabulary for fra" in capsys.readouterr().err
+    with pytest.raises(UserError, match="several languages, and the songs are in"):
+        run(task="lyrics-alignment", data="manifest.csv", upstream=f"hf:{mms}")
 
 
 def test_mms_never_runs_a_mismatched_pair(mms):
