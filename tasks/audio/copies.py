@@ -177,14 +177,15 @@ def _confirmed(stretch: tuple[Copy, int, int]) -> Copy | None:
 def _agreement(peaks: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Which of `peaks` are among `others`, give or take a frame and a bin."""
     nearby = peaks + np.array([[-256], [0], [256]])
-    return (np.searchsorted(others, nearby + 2) > np.searchsorted(others, nearby - 1)).any(axis=0)
+    counts = np.searchsorted(others, nearby + 2) - np.searchsorted(others, nearby - 1)
+    return counts.sum(axis=0) > 0
 
 
 def _longest_stretch(agrees: np.ndarray) -> tuple[int, int]:
     window = np.ones(min(_STRETCH_PEAKS, len(agrees)))
     share = np.convolve(agrees, window, "same") / np.convolve(np.ones(len(agrees)), window, "same")
     edges = np.flatnonzero(np.diff(share >= _MIN_AGREEMENT, prepend=False, append=False))
-    stretches = edges.reshape(-1, 2).tolist()
+    stretches = zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True)
     return max(stretches, key=lambda stretch: stretch[1] - stretch[0], default=(0, 0))
 
 

@@ -27,10 +27,10 @@ class Listing:
     notes: Sequence[str] = ()
     choices: Choices = field(default_factory=dict)
     """The reader's own, which the user's overrule."""
-    folder: Path | None = None
-    """Of a table that a user wrote: where relative paths start, and other tables may lie."""
-    tables: Sequence[Path] = ()
-    """Those in `folder` that have been read."""
+    folder: Path = Path()
+    """Where relative paths start."""
+    tables: Sequence[Path] | None = None
+    """Those that have been read, if `folder` is a user's and may hold others."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Corpus:
 def to_corpus(listing: Listing, layout: str, choices: Choices) -> Corpus:
     # A choice may be meant for another corpus of the run, and then leaves the reader's own.
     choices = {**choices, **listing.choices, **met_choices(choices, listing.rows.columns)}
-    read = to_clips(listing.rows, listing.folder or Path(), listing.where, choices)
-    if listing.folder:
+    read = to_clips(listing.rows, listing.folder, listing.where, choices)
+    if listing.tables is not None:
         tables = side_tables(read.clips, listing.folder, listing.tables)
         # One with languages is another manifest of the same audio, which the user did not choose.
         refuse_tables(read.clips, (table for table in tables if not table.has_languages), choices)

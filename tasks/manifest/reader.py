@@ -1,6 +1,7 @@
 """Manifests: one row per clip. Every corpus, whatever its layout, can be written as one."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -14,10 +15,11 @@ from .roles import Choices, find_roles, parse_choices
 from .tables import read_table
 
 
-class _Sidecar(msgspec.Struct, omit_defaults=True):
+class _Sidecar(msgspec.Struct):
     name: str = ""
     official: bool = False
-    excluded: dict[str, int] = {}
+    excluded: dict[str, int] | None = None
+    """Only of a manifest that lidbench prepared."""
     notes: list[str] = []
     columns: dict[str, str] = {}
 
@@ -39,17 +41,10 @@ def list_manifest(path: Path, choices: Choices) -> Listing:
         path, lambda cells: {"path", "language"} <= {*find_roles(cells, {**own, **choices})}
     )
     name = stated.name or (path.parent.name if path.stem == "manifest" else path.stem)
-    return Listing(
-        name,
-        rows,
-        str(path),
-        stated.official,
-        stated.excluded,
-        stated.notes,
-        own,
-        path.parent,
-        [path],
-    )
+    listing = Listing(name, rows, str(path), stated.official, stated.excluded or {}, stated.notes)
+    # A reader has dealt with the tables around the corpus that it prepared.
+    tables = [path] if stated.excluded is None else None
+    return replace(listing, choices=own, folder=path.parent, tables=tables)
 
 
 def write_manifest(corpus: Corpus, path: Path) -> None:

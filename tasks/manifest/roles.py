@@ -22,7 +22,8 @@ _HEADINGS = {
     "end": "endtime stop stoptime offset",
     "duration": "length dur",
     "id": "uttid utteranceid clipid",
-    **dict.fromkeys(["channel", "source", "text", "lyrics", "words", "vocals", "track"], ""),
+    **dict.fromkeys(["channel", "source", "domain", "track"], ""),
+    **dict.fromkeys(["text", "lyrics", "words", "vocals"], ""),
 }
 ROLES = tuple(_HEADINGS)
 _UNITS = ("s", "sec", "secs", "seconds", "ms", "msec", "milliseconds")
@@ -30,7 +31,7 @@ _UNITS = ("s", "sec", "secs", "seconds", "ms", "msec", "milliseconds")
 
 def find_roles(headings: Sequence[str], choices: Choices) -> dict[str, str]:
     """The heading of each role that has one. A choice that is not among them is passed over."""
-    chosen = {role: found for role in choices if (found := _named(choices[role], headings))}
+    chosen = {role: name for role in choices if (name := _named(choices[role], headings))}
     declined = {role for role in choices if choices[role].lower() == NONE}
     declined |= set(SPAN) if "start" in declined else set()
     # A trailing underscore sets a column aside, as `data prepare` does with a dataset's `start_`.

@@ -153,10 +153,14 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[list[str]], bool
         names = [name[:40] for name in re.split(f"[{_SEPARATORS}]", first_line)[:20] if name]
         return pl.DataFrame(schema=dict.fromkeys([*names, "origin"], pl.String))
 
-    named = {position: name for position, name in enumerate(header) if name}
-    _check_width(path, len(named))
+    _check_width(path, sum(map(bool, header)))
+    # pandas leaves its first column, the row numbers, without a name.
+    unnamed = {
+        n: f"column {n + 1}" for n, name in enumerate(header[:MAX_COLUMNS]) if n and not name
+    }
+    named = {position: name for position, name in enumerate(header) if name} | unnamed
     if len(set(named.values())) < len(named):
-        repeated = next(name for name in named.values() if header.count(name) > 1)
+        repeated = next(name for name in named.values() if [*named.values()].count(name) > 1)
         raise UserError(f"{path} has two columns named '{repeated}'. Rename or remove one.")
     numbers, records = [], []
     for number, cells in rows:
@@ -170,6 +174,7 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[list[str]], bool
         records.append([cells[position] if position < len(cells) else "" for position in named])
         numbers.append(number)
     table = pl.DataFrame(records, schema=dict.fromkeys(named.values(), pl.String), orient="row")
+    table = table.drop(name for name in unnamed.values() if (table[name] == "").all())
     return _with_origins(table, _origins(path, "line", numbers))
 
 

@@ -118,6 +118,13 @@ def test_an_empty_column_does_not_hide_a_full_one(tmp_path):
         read(tmp_path, voices(speaker="NA", talker=voice))
 
 
+def test_a_column_without_a_heading_is_not_lost(tmp_path):
+    rows = "".join(f"{n},{r['path']},{r['language']},{voice(n)},\n" for n, r in enumerate(voices()))
+    (tmp_path / "m.csv").write_text(f",path,language,,\n{rows}")
+    with pytest.raises(UserError, match=r"'columns\.speaker=column 4'"):
+        read_manifest(tmp_path / "m.csv")
+
+
 def test_a_choice_overrules_a_sure_heading_and_must_name_a_column(tmp_path):
     rows = voices(speaker=voice, accent=lambda n: "ab"[n % 2])
     clips = read(tmp_path, rows, speaker="none", language="accent").clips
