@@ -69,8 +69,6 @@ def align(
     _report(alignment)
     texts = {path: write(alignment.words, clip.seconds) for path, write in writers.items()}
     if manifest:
-        if not language:
-            say(f"{manifest} gets the language 'und'. Add language= to train on it.")
         relative = os.path.relpath(audio.resolve(), manifest.parent.resolve())
         lines = enumerate(formats.lines_of(alignment.words), 1)
         sung = [line for number, line in lines if number not in alignment.skipped_lines]

@@ -9,8 +9,10 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import home, names_path
+from ..._utils.progress import say
 from ...tasks import audio
-from ...tasks.audio.index import BAD_AUDIO, index_usable_audio
+from ...tasks.audio.index import BAD_AUDIO, damage_notes, index_usable_audio
+from ...tasks.audio.paths import file_of
 from ...tasks.manifest.clips import COLUMNS
 from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS
 from ...tasks.protocol.windows import Windows
@@ -54,7 +56,7 @@ def predict(
 def audio_files(sources: Sequence[str | Path]) -> list[Path]:
     paths = []
     for source in sources:
-        if not names_path(str(source)):
+        if not names_path(file_of(str(source))):
             raise UserError(f"There is no file or folder {source}. Check the path.")
         source = Path(source).expanduser()
         found = [source]
@@ -80,6 +82,8 @@ def index_files(paths: list[Path], keys: Settings) -> pl.DataFrame:
     clips, bad = index_usable_audio(clips.with_columns(origin="id", **empty), cache_dir)
     if not bad.is_empty():
         raise UserError.listing(BAD_AUDIO, bad["fault"].to_list(), "Fix them, or leave them out.")
+    for note in damage_notes(clips):
+        say(note)
     return clips
 
 

@@ -9,14 +9,21 @@ import polars as pl
 from ... import UserError
 from ..._utils.progress import say
 from ...leaderboard.record.storage import read_result, read_scores
+from ...tasks.audio.index import index_usable_audio
 from ...tasks.augmentation import AugmentationSpec
+from ...tasks.protocol.leaks import find_leaks
 from ...tasks.protocol.task_data import DataSpec, prepare
 from ..objectives.ctc import HEARD_COLUMNS, HEARD_FILE
 
 
-def heard_songs(heard: pl.DataFrame, songs: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `songs` whose recording is also that of a clip in `heard`, in any span."""
-    return songs.join(heard, on="content", how="semi", maintain_order="left")
+def heard_songs(heard: pl.DataFrame, songs: pl.DataFrame, cache_dir: Path) -> pl.DataFrame:
+    """The `songs` that repeat any of a file in `heard`. One that is gone is known by content."""
+    whole = pl.lit(None, pl.Float64)
+    files = heard.unique("path").select("path", origin="path", start=whole, end=whole)
+    seen = index_usable_audio(files, cache_dir)[0].with_columns(split=pl.lit("train"))
+    clips = pl.concat([seen, songs.with_columns(split=pl.lit("test"))], how="diagonal_relaxed")
+    contents = pl.concat([heard["content"], find_leaks(clips, cache_dir).repeats["content"]])
+    return songs.filter(pl.col("content").is_in(contents.implode()))
 
 
 def check_unheard(run_dir: Path, spec: DataSpec, songs: pl.DataFrame, cache_dir: Path) -> None:
@@ -28,7 +35,7 @@ def check_unheard(run_dir: Path, spec: DataSpec, songs: pl.DataFrame, cache_dir:
             ("trained on", heard.filter(~is_dev), songs),
             ("chosen on", heard.filter(is_dev), songs.filter(~is_dev)),
         )
-        for song in heard_songs(clips, scored)["id"]
+        for song in heard_songs(clips, scored, cache_dir)["id"]
     ]
     if leaks:
         raise UserError.listing(

@@ -41,6 +41,7 @@ class Network(System):
     def save(self, run_dir: Path) -> None:
         with atomic(run_dir / WEIGHTS_FILE) as scratch:
             scratch.write_bytes(save(self.learner.trained_weights()))
+        self.objective.save(run_dir)
 
     def load(self, result: Result) -> None:
         self.learner.load_run(Path(result["run_dir"]))

@@ -12,6 +12,7 @@ from ..._utils.progress import say
 from ...leaderboard.record.identity import same_signatures
 from ...leaderboard.record.schema import Result
 from ...leaderboard.record.storage import read_result, read_scores
+from ...tasks.audio.paths import file_of
 from ...tasks.metrics.scores import Scores
 from ...tasks.protocol.task_data import TaskData
 from ...upstreams.upstream import runs_on
@@ -88,7 +89,7 @@ def _check_dev_scores(system: System, result: Result) -> None:
     table = read_scores(Path(result["run_dir"]), "dev")
     table = table.gather_every(max(1, len(table) // 4))
     stored = Scores(table, system.data.languages).log_probabilities
-    if stored is None or not all(Path(path).is_file() for path in table["path"]):
+    if stored is None or not all(Path(file_of(path)).is_file() for path in table["path"]):
         say("This run's plugin cannot be checked here. Make sure that it is unchanged.")
         return
     span = pl.col("audio_key").str.split(":")

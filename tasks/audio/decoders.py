@@ -13,7 +13,6 @@ from ..limits import MAX_FILE_HOURS
 from .containers import MIN_PLACEHOLDER_BYTES, chain, is_mp3
 from .errors import AudioError, as_audio_error
 from .ffmpeg import FFmpeg
-from .ffmpeg import open_container as open_container
 from .mixing import GLIMPSE_SECONDS, glimpse_starts, mix_weights
 from .paths import missing_or_empty, per_file, split_channel
 

@@ -11,6 +11,7 @@ from ... import UserError
 from ..._utils.files import stamp
 from ..._utils.progress import progress
 from ..._utils.threads import map_ahead, num_cores
+from ..._utils.wording import some
 from .. import audio
 from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
@@ -61,6 +62,13 @@ def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFra
             faults[path] = errors[key]
     files = pl.DataFrame(rows, _SCHEMA, orient="row")
     return _with_sample_spans(clips, files), _with_faults(clips, faults)
+
+
+def damage_notes(clips: pl.DataFrame) -> list[str]:
+    """A sentence on the time that decoding lost in these indexed clips' files, if there is any."""
+    damaged = clips.filter(pl.col(LOST) > 0).unique("path").sort("path")["path", LOST].rows()
+    names = [f"{Path(path).name} ({seconds:.2f} s)" for path, seconds in damaged]
+    return [f"Damage cost {len(names):,} file(s) some audio: {some(names, 3)}."] if names else []
 
 
 def sketches(paths: Sequence[str], cache_dir: Path) -> dict[str, Sketch]:

@@ -134,10 +134,11 @@ def _check_cells(clips: pl.DataFrame, where: str) -> None:
                 f"{where} has {count:,} {name}s, such as '{clips[name][0]}'; the limit is "
                 f"{limit:,}. Check its {name} column."
             )
-    # In a test split, `unknown` is out of set like any other untrained label.
+    # `unknown` makes no class where it is the only label, or out of set in a test split.
     is_test = ~pl.col("split").str.contains("^(?i:train|dev|val)").fill_null(True)
+    is_class = ~is_test & (language.n_unique() > 1)
     refuse(
-        clips.filter(is_missing(language) | (is_unknown(language) & ~is_test)),
+        clips.filter(is_missing(language) | (is_unknown(language) & is_class)),
         "These cells say that the language is missing",
         "Fill it in or delete the row. If this is a class, give it another name; Nauruan is 'nau'.",
         show="language",

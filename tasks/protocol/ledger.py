@@ -8,7 +8,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.wording import some
-from ..audio.index import LOST, index_audio, index_usable_audio
+from ..audio.index import LOST, damage_notes, index_audio, index_usable_audio
 from ..manifest.corpus import Corpus
 
 _SKIP_HINT = " To run without them, add skip_bad_audio=true."
@@ -46,14 +46,7 @@ class Ledger:
 
     def note_damage(self, clips: pl.DataFrame) -> pl.DataFrame:
         """Say what decoding skipped, and give the clips without that column."""
-        damaged = clips.filter(pl.col(LOST) > 0).unique("path").sort("path")
-        names = [
-            f"{Path(path).name} ({seconds:.2f} s)" for path, seconds in damaged["path", LOST].rows()
-        ]
-        if names:
-            self.notes.append(
-                f"Damaged audio was lost from {len(names):,} file(s): {some(names, 3)}."
-            )
+        self.notes += damage_notes(clips)
         return clips.drop(LOST)
 
     def count_bad(self, usable: pl.DataFrame, bad: pl.DataFrame) -> None:

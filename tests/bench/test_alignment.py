@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 import torch
 from helpers import (
+    DEMO,
     SHARED_CORPORA,
     fetch_or_skip,
     needs_shared,
@@ -23,14 +24,13 @@ from lidbench.bench import align, fuse, predict, run, sweep
 from lidbench.bench.alignment import formats, separation
 from lidbench.bench.alignment.acoustic import AcousticModel, Clip, windows
 from lidbench.bench.cli import main
-from lidbench.bench.objectives.ctc import Ctc
-from lidbench.bench.systems.restore import restore
+from lidbench.bench.systems.heard import heard_songs
 from lidbench.leaderboard.record.storage import read_scores
 from lidbench.leaderboard.site.build import build_site
 from lidbench.tasks import audio
+from lidbench.tasks.audio.index import index_audio
 from lidbench.tasks.lyrics.text import read_lyrics
 from lidbench.tasks.manifest.reader import read_manifest
-from lidbench.tasks.protocol.task_data import prepare
 
 SHORT = {"epochs": 1, "batches_per_epoch": 2, "accumulate": 2, "batch_size": 2}
 LYRICS = '[Verse]\n"Abba" =ba, 中\n\nbab 7 aa\n'
@@ -254,7 +254,7 @@ def train_on_segments(tiny, trained, chosen):
 
 def test_a_recogniser_is_not_scored_on_songs_that_it_has_heard(tiny, songs, capsys):
     trained = train_on_segments(tiny, [1, 7], [2])
-    (trained / "heard.parquet").unlink(missing_ok=True)  # as in an older folder
+    (trained / "heard.parquet").rename("heard.bak")  # as in an older folder
     keys = {"task": "lyrics-transcription", "upstream": "fbank", "align": {"run": trained}}
     Path("1.wav").rename("renamed.wav")
     Path("1.wav").write_bytes(Path("renamed.wav").read_bytes())
@@ -265,15 +265,21 @@ def test_a_recogniser_is_not_scored_on_songs_that_it_has_heard(tiny, songs, caps
     table.with_columns(split=pl.Series(["test", "train", "dev", "test"])).write_csv("fair.csv")
     assert run(data="fair.csv", **keys)["metrics"]["test"]["n"] == 2
 
-    network = restore(trained, {}, trust=False)
-    Ctc(prepare(network.config.data_spec, Path("home"))).save(Path("listed"))
     Path("lines.csv").unlink()
     with pytest.raises(UserError, match=r"scored:\n  \S*2\S* \(chosen on\)\nPut"):
         run(data=songs, **keys)
     assert "compared only with its dev clips" in capsys.readouterr().err
-    Path("listed/heard.parquet").rename(trained / "heard.parquet")
+    Path("heard.bak").rename(trained / "heard.parquet")
     with pytest.raises(UserError, match="trained on"):
         run(data=songs, **keys)
+
+
+def test_nor_on_a_copy_of_one(tmp_path):
+    first, second = sorted((DEMO / "audio").iterdir())[:2]
+    copy = write_audio(tmp_path / "copy.wav", audio.read(first) / 2)
+    rows = [{"path": path, "language": "eng"} for path in (first, second, copy)]
+    clips = index_audio(read_manifest(write_rows(tmp_path / "m.csv", rows)).clips, tmp_path)
+    assert heard_songs(clips[:1], clips[1:], tmp_path)["path"].to_list() == [str(copy)]
 
 
 def test_align_and_the_tasks_hear_a_repeated_line_twice(tiny, songs, capsys):

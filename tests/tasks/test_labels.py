@@ -133,6 +133,7 @@ def test_na_nan_and_no_are_languages_and_a_test_clip_may_be_unknown(tmp_path):
     splits = ["train", "train", "train", "test"]
     clips = read(tmp_path, language=["na", "nan", "no", "unknown"], split=splits).clips
     assert clips["language"].to_list() == ["nau", "nan", "nor", "unknown"]
+    assert read(tmp_path, language=["und"] * 2).clips["language"].to_list() == ["und"] * 2
 
 
 @pytest.mark.parametrize("missing", ["NA", "nan", "None"])

@@ -12,7 +12,7 @@ import soxr
 from helpers import DEMO, SHARED_CORPORA, needs_shared, tone, write_audio, write_rows
 
 from lidbench import UserError
-from lidbench.bench import sweep
+from lidbench.bench import predict, run, sweep
 from lidbench.tasks import audio
 from lidbench.tasks.audio import copies, sketch
 from lidbench.tasks.protocol.checking import check_corpus
@@ -180,6 +180,17 @@ def test_shared_recordings_and_a_publishers_overlap_show_on_the_page(recordings,
     assert "Recordings seen in training" in page and "1 clip also in training" in page
 
 
+def test_predict_takes_a_channel_and_reports_lost_time(demo, tmp_path, capsys):
+    trained = run(data=str(write_rows(tmp_path / "m.csv", with_dev(demo))), upstream="fbank")
+    sides = [audio.read(row["path"], 0, 2 * RATE) for row in (demo[0], demo[-2])]
+    call = write_audio(tmp_path / "call.wav", np.stack(sides, axis=1))
+    alone = [write_audio(tmp_path / f"{n}.wav", side) for n, side in enumerate(sides)]
+    files = [f"{call}#channel=0", f"{call}#channel=1", *alone, damaged_mp3(demo, tmp_path)]
+    heard = [clip["probabilities"] for clip in predict(trained["run_dir"], files)]
+    assert heard[:2] == heard[2:4] and heard[0] != heard[1]
+    assert "Damage cost 1 file(s) some audio: a.mp3" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("speakers", [False, True])
 def test_made_splits_keep_copies_together(speakers, demo, tmp_path):
     rows = []
@@ -217,12 +228,16 @@ def test_comparisons_grow_with_the_files_and_not_with_their_pairs(demo, tmp_path
     assert len(calls) <= 30 * 6
 
 
-def test_lost_time_is_reported(demo, tmp_path):
+def damaged_mp3(demo, tmp_path):
     path = encode(tmp_path / "a.mp3", audio.read(demo[0]["path"]), "libmp3lame", 44100, 64)
     content = path.read_bytes()
     path.write_bytes(content[:9000] + bytes(range(209)) * 4 + content[9836:])
-    notes = check(tmp_path, [*with_dev(demo[1:]), as_test(path)])["notes"]
-    assert notes[0].startswith("Damaged audio was lost from 1 file(s): a.mp3 (0.")
+    return path
+
+
+def test_lost_time_is_reported(demo, tmp_path):
+    notes = check(tmp_path, [*with_dev(demo[1:]), as_test(damaged_mp3(demo, tmp_path))])["notes"]
+    assert notes[0].startswith("Damage cost 1 file(s) some audio: a.mp3 (0.")
 
 
 def test_the_demo_repeats_nothing(tmp_path):
