@@ -1,7 +1,8 @@
 PYTHON ?= python3
+FLOORS ?= build/floors
 BIN := .venv/bin
 
-.PHONY: demo docs test test-slurm lint
+.PHONY: demo docs test test-floors test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/lidbench demo
@@ -13,6 +14,17 @@ docs: .venv/installed
 # One thread for each of the two workers: tiny models gain nothing from more.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+# A second environment, with the lowest version that pyproject.toml admits of each dependency.
+test-floors: FLOOR_TESTS ?= tests/tasks
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	sed -n '/^dependencies/,/^dev =/p' pyproject.toml | grep -oE '[][a-z0-9_,-]+>=[0-9.]+' \
+		| sed -E 's/\[.*\]//; s/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --constraint $(FLOORS)/floors.txt --editable ".[dev]"
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest $(FLOOR_TESTS)
+	rm -rf $(FLOORS)/demo
+	$(FLOORS)/bin/lidbench demo out=$(FLOORS)/demo/runs cache.dir=$(FLOORS)/demo/cache
 
 # Needs root on Debian or Ubuntu: it installs and starts a one-node Slurm.
 test-slurm: .venv/installed
