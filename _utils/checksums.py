@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
 from .files import atomic
-from .progress import say
+from .progress import say_once
 
 _CHECKSUM_BYTES = 8
 # Small enough to be hashed while it is still in the processor's cache.
@@ -81,7 +80,4 @@ def optional_write(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        _say_once(f"Cannot write to {path.parent} ({error.strerror}), so this work is not kept.")
-
-
-_say_once = cache(say)
+        say_once(f"Cannot write to {path.parent} ({error.strerror}), so this work is not kept.")

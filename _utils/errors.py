@@ -6,6 +6,7 @@ from .. import UserError
 
 _OTHER_PLACE = "choose another place (out=, cache.dir= or TMPDIR)"
 _NEXT_STEPS = {
+    errno.ENAMETOOLONG: "Shorten it: a name in a path may have 255 bytes.",
     **dict.fromkeys(
         (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
         f"Free some space there (`lidbench cache prune` empties the cache), or {_OTHER_PLACE}.",

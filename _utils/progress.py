@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.markup import escape
@@ -20,6 +21,9 @@ def say(message: str) -> None:
     console.print(message, soft_wrap=True)
     for listener in _listeners:
         listener(message)
+
+
+say_once = cache(say)
 
 
 @contextmanager

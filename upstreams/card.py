@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import UserError
+from .._utils.progress import say_once
 from .._utils.yaml_files import read_yaml
 
 PROBE_FILE = Path(__file__).with_name("probe.flac")
@@ -160,4 +161,6 @@ def read_card(path: Path) -> Card:
     for key in card.keys() - {"options", "pretrained_on"}:
         if not isinstance(card[key], str):
             raise UserError(f"'{key}' in {path} must be one piece of text. Put it in quotes.")
+    if "revision" in card and not card["source"].startswith(("hf:", "s3prl:hf_")):
+        say_once(f"The revision in {path} is not used: it applies only to a model on the Hub.")
     return Card(**card, folder=path.absolute().parent)

@@ -116,8 +116,9 @@ def size_of(folder: Path) -> int:
 @contextmanager
 def lease(folder: Path, pin: Pin | None = None) -> Iterator[None]:
     """Protect a store from eviction during the block and, with `pin`, after it."""
-    (folder / "leases").mkdir(exist_ok=True)
-    os.utime(folder / _MARKER_FILE)
+    (folder / "leases").mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        os.utime(folder / _MARKER_FILE)
     if pin:
         (folder / "leases" / f"{pin.name}.pin").write_text(str(pin.holder or ""), "utf-8")
     path = folder / "leases" / f"{uuid.uuid4().hex}.lock"

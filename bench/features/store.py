@@ -59,9 +59,10 @@ class Store:
 
     def establish(self, upstream: Upstream) -> None:
         """Write what makes the folder a store, if it is new or someone has deleted that."""
-        despite_removal(lambda: space.mark(self.folder, self._facts))
-        if not (probe := self.folder / space.PROBE_FILE).exists():
-            despite_removal(lambda: save_probe(probe, upstream))
+        with suppress(FileNotFoundError, FileExistsError):  # deleted again; the next call mends it
+            space.mark(self.folder, self._facts)
+            if not (probe := self.folder / space.PROBE_FILE).exists():
+                save_probe(probe, upstream)
 
     def locate(self, keys: pl.DataFrame, verify: bool = True) -> pl.DataFrame:
         """Each key's place in a shard, in the same order; `shard` is null where it has none.

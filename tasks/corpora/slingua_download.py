@@ -3,7 +3,6 @@
 import logging
 import shutil
 import time
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import soundfile
 
 from ... import UserError
 from ..._utils.files import atomic, write_json
-from ..._utils.progress import duration, progress, say
+from ..._utils.progress import duration, progress, say, say_once
 from .. import audio
 from . import slingua
 from .common import read_state
@@ -83,13 +82,9 @@ def _check_javascript() -> None:
 class _Warnings(logging.Logger):
     """Says each of yt-dlp's warnings once. Its errors are kept as the reasons for failures."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._say_once = cache(say)
-
     def handle(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            self._say_once(f"{self.name}: {record.getMessage()}")
+            say_once(f"{self.name}: {record.getMessage()}")
 
 
 def _missing_videos(source: Path, files: Path) -> dict[str, Path]:

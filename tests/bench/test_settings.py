@@ -72,6 +72,11 @@ def test_a_card_gives_no_key_twice(text):
         read_card(file(f"source: a.py:A\n{text}"))
 
 
+def test_a_revision_that_pins_nothing_is_said(tmp_path, capsys):
+    assert read_card(file("source: a.py:A\nrevision: 007", tmp_path / "a.yaml")).revision == "007"
+    assert "a.yaml is not used: it applies only to a model on the Hub" in capsys.readouterr().err
+
+
 def test_a_card_option_keeps_its_case_and_its_number():
     card = read_card(
         file("source: a.py:A\noptions: {K: 010, k: 1e-2, at: 1:30, <<: {K: 1, n: 0x10}}")

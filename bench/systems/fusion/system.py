@@ -15,10 +15,17 @@ from ...._utils.progress import say
 from ....leaderboard.comparison.naming import fusion_name
 from ....leaderboard.comparison.rows import upstream_name
 from ....leaderboard.record import layout, storage
-from ....leaderboard.record.schema import PHASES, FusionFacts, Result, UpstreamFacts
+from ....leaderboard.record.schema import (
+    PHASES,
+    FusionFacts,
+    Result,
+    UpstreamFacts,
+    heard_in_training,
+)
 from ....tasks.metrics.scores import LOG_PROBABILITY_PREFIX, Scores
 from ....tasks.protocol.task_data import TaskData
 from ...config.settings import Settings
+from ...runs.integrity import CHECKSUMS_FILE, check_weights
 from ..base import System
 from .logistic import label_smoothing
 from .members import Member, upstream_of
@@ -51,7 +58,7 @@ class Fusion(System):
 
     def fit(self) -> None:
         facts, table, languages = self.base.dev_facts, self.base.tables["dev"], self.data.languages
-        shares_voices = facts["speakers_seen_in_train"] > 0 if facts["speakers"] else None
+        shares_voices = bool(heard_in_training(facts)) or (False if facts["speakers"] else None)
         in_set = table["language"].is_in(languages).to_numpy()
         if not in_set.any():
             raise UserError(
@@ -154,11 +161,13 @@ def joined(texts: Iterable[str]) -> str:
 def _copy(member: Member, target: Path) -> None:
     """Only what a run itself wrote, and without its permissions, which may be read-only."""
     folder, splits = member.folder, member.result["metrics"]
+    check_weights(folder)
     checked = [folder / layout.RESULT_FILE, *(layout.scores_path(folder, s) for s in member.tables)]
     others = [
         folder / layout.CONFIG_FILE,
         folder / layout.WEIGHTS_FILE,
         folder / layout.AMENDMENTS_FILE,
+        folder / CHECKSUMS_FILE,
     ]
     others += [
         p for s in splits for p in (layout.scores_path(folder, s), *layout.summary_paths(folder, s))
