@@ -34,6 +34,7 @@ from lidbench.bench.cli import app, main
 from lidbench.bench.config.arguments import gather, packaged_configs
 from lidbench.bench.config.keys import KEYS
 from lidbench.bench.config.manual import with_tables
+from lidbench.bench.config.settings import inherited
 from lidbench.bench.execution import local
 from lidbench.bench.execution.grid import expand_grid
 from lidbench.tasks.manifest.reader import read_manifest
@@ -186,7 +187,7 @@ def shortened(*arguments):
     settings = gather(*arguments)
     if expand_grid(settings).configs[0][0].task_spec.annotations:
         return settings
-    return settings | SHORTER | {key: SMALLER[key] for key in SMALLER if key in settings}
+    return settings | inherited(SHORTER | {key: SMALLER[key] for key in SMALLER if key in settings})
 
 
 def in_this_process(function, *_):

@@ -40,10 +40,8 @@ def test_a_finetuned_run_is_attributed_alike_during_and_after_it(toy, tmp_path):
 
 @pytest.mark.parametrize("head", [spy("Stepped"), "gmm", "gsv", "ivector"])
 def test_a_head_without_gradients_gets_ablation_alone(head, toy):
-    options = {} if ":" in head else {"gaussians": 2}
-    found = attribute(
-        run(QUICK, data=toy, head=head, head_options=options, layers="weighted")["run_dir"]
-    )
+    keys = QUICK if ":" in head else {"upstream": QUICK["upstream"], "head_options.gaussians": 2}
+    found = attribute(run(keys, data=toy, head=head, layers="weighted")["run_dir"])
     assert (found["integrated_gradients"], found["completeness_error"]) == (None, None)
     assert np.argmax(found["ablation"]) == 1
 

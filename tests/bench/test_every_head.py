@@ -54,7 +54,8 @@ def upstream(request, tmp_path_factory):
 @pytest.fixture(scope="module", params=[name for name in HEADS if HEADS[name].is_network])
 def restored(request, upstream, few, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs")
-    keys = {"head": request.param, "precision": "fp32", "train.epochs": 1}
+    keys = {"head": request.param, "precision": "fp32"}
+    keys |= {"train.epochs": 1} if HEADS[request.param].kind == "trained" else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIDBENCH_HOME", str(out / "home"))
         result = run(keys, KEYS.get(request.param, {}), data=few, upstream=upstream, out=out)

@@ -71,7 +71,8 @@ def test_one_step_changes_exactly_the_promised_tensors(
     model, keys, promised, toy, tmp_path, changed
 ):
     upstream = save_tiny(tmp_path / "m", MODELS[model][0], **MODELS[model][1])
-    run(keys, data=toy, upstream=upstream, train=ONE_STEP, window={"train_seconds": 1})
+    train = ONE_STEP | ({"upstream_lr": None} if promised == "nothing" else {})
+    run(keys, data=toy, upstream=upstream, train=train, window={"train_seconds": 1})
     everything, moved = changed()
     assert moved == {name for name in everything if re.search(promised, name)}
 
@@ -91,9 +92,9 @@ def test_modes_follow_the_phase_and_the_warm_up(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(Downstream, "forward", classifying)
     keys = {"data": toy, "upstream": save_tiny(tmp_path / "m"), "train.batch_size": 24}
     scoring, head_only, both = [False, False], [False, True], [True, True]
-    for tuning, second in (("frozen", head_only), ("full", both)):
+    for tuning, warmup, second in (("frozen", 0, head_only), ("full", 1, both)):
         modes.clear()
-        run(keys, tuning=tuning, feed="live", train={"epochs": 2, "warmup_epochs": 1})
+        run(keys, tuning=tuning, feed="live", train={"epochs": 2, "warmup_epochs": warmup})
         assert [m for m in modes if len(m) == 2] == [head_only, scoring, second, *[scoring] * 3]
 
 

@@ -18,14 +18,16 @@ from lidbench.upstreams.scaffold import new
 NO_DROPOUT = dict.fromkeys(["hidden_dropout", "attention_dropout", "activation_dropout"], 0.0)
 SMALL = {"channels": 16, "pooled_channels": 16, "embedding_size": 8}
 TWO = {"gaussians": 2}
+FITTED = {"train.epochs": None}
 SYSTEMS = {
     "linear": {},
     "xvector": {"head": "xvector", "head_options": SMALL, "backend": "lr", "pca": 4},
     "ecapa": {"head": spy("SmallEcapa"), "augmentation.specaugment": True, "feed": "live"},
-    "gmm": {"head": "gmm", "head_options": TWO},
-    "gsv": {"head": "gsv", "head_options": TWO},
-    "ivector": {"head": "ivector", "head_options": TWO | {"dimensions": 2, "iterations": 2}},
-    "prlm": {"head": "prlm", "units": 4},
+    "gmm": FITTED | {"head": "gmm", "head_options": TWO},
+    "gsv": FITTED | {"head": "gsv", "head_options": TWO},
+    "ivector": FITTED
+    | {"head": "ivector", "head_options": TWO | {"dimensions": 2, "iterations": 2}},
+    "prlm": FITTED | {"head": "prlm", "units": 4},
     "ctc": {"head": "ctc", "train.batches_per_epoch": 1, "train.accumulate": 1},
 }
 UPSTREAMS = {

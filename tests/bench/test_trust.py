@@ -131,7 +131,7 @@ def test_a_checkpoint_that_a_run_names_is_only_read(toy, tmp_path):
     remote = {"auto_map": {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Model"}}
     for model_type in ("theirs", "wav2vec2"):
         (folder / "config.json").write_text(json.dumps(remote | {"model_type": model_type}))
-        with pytest.raises(UserError, match=r"Cannot load|more than tensors"):
+        with pytest.raises(UserError, match=r"Cannot load|more than tensors|code of its own"):
             load("hf:model")
     with pytest.raises(UserError):
         load("fairseq:model/pytorch_model.bin")
@@ -145,9 +145,9 @@ def test_yaml_tags_and_kaldi_commands_are_not_run(capsys):
     tagged = "!!python/object/apply:os.system ['touch marker']"
     Path("card.yaml").write_text(f"source: builtin:fbank\noptions: {tagged}")
     Path("config.yaml").write_text(f"seed: {tagged}")
-    with pytest.raises(UserError, match="card.yaml line 2 has the tag"):
+    with pytest.raises(UserError, match=r"card\.yaml line 2 has the tag"):
         registry.resolve("card.yaml")
-    with pytest.raises(UserError, match="config.yaml line 1 has the tag"):
+    with pytest.raises(UserError, match=r"config\.yaml line 1 has the tag"):
         resolve(gather([BASE, "config.yaml"], {}))
     Path("kaldi/train").mkdir(parents=True)
     Path("kaldi/train/wav.scp").write_text("a touch marker |\nb sox $(touch marker) -t wav - |\n")
