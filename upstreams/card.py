@@ -106,17 +106,17 @@ def joined_card(parts: list[Part]) -> Card:
     )
 
 
-def check_switches(name: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Refuse text for a switch or a number: `no` would count as true, and `'2' * 2` is `'22'`."""
-    for key, value in options.items():
-        if isinstance(defaults.get(key), bool) and isinstance(value, str):
-            raise UserError(f"The option '{key}: {value}' of {name} is text. Write true or false.")
-        is_numeral = isinstance(value, str) and re.fullmatch(r"[-+]?[.,]?\d[\d.,eE+-]*", value)
-        if type(defaults.get(key)) in (int, float) and is_numeral:
-            raise UserError(
-                f"The option '{key}: {value}' of {name} is text. "
-                "Write the number without quotes or commas."
-            )
+def as_arguments(name: str, options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A number may be in quotes. Other text for a switch or a number is refused: `no` is true."""
+    arguments = dict(options)
+    for key, text in options.items():
+        kind = type(defaults.get(key)) if isinstance(text, str) else None
+        if kind in (int, float) and re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", text):
+            arguments[key] = int(text) if text.lstrip("+-").isdigit() else float(text)
+        elif kind is bool or (kind in (int, float) and re.fullmatch(r"[-+]?\d*,\d+", text)):
+            wanted = "true or false" if kind is bool else "the number without a comma"
+            raise UserError(f"The option '{key}: {text}' of {name} is text. Write {wanted}.")
+    return arguments
 
 
 def defaults_of(factory: Callable[..., Any]) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def read_card(path: Path) -> Card:
             f"'options' in {path} must be a mapping, such as 'options: {{trim: true}}'."
         )
     if card["source"].startswith("hf:"):
-        check_switches(str(path), card.get("options", {}), {"trim": False})
+        as_arguments(str(path), card.get("options", {}), {"trim": False})
     for key in ("languages", "pretrained_on"):
         value = card.get(key, "")
         if isinstance(value, dict) or not all(isinstance(item, str) for item in value):

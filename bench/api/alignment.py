@@ -97,6 +97,8 @@ def _aligner(given: dict[str, str], language: str | None, trust: bool) -> Aligne
     upstream = given.get("upstream", "" if run else DEFAULT_UPSTREAM)
     if not run:
         check_recogniser(upstreams.resolve(upstream))
+    elif given.get("precision", "auto") != "auto":
+        raise UserError("run= is used at its own precision. Leave out precision=.")
     device = choose_device(given.get("device", "auto"))
     options = Align(True, separate, run)
     precision, languages = given.get("precision", "auto"), [language] if language else []

@@ -6,6 +6,7 @@ scores/<split>.parquet    one row per clip, see `storage.score_table`
 summaries/<split>.json    a `Summary` of those scores; beside it, .parquet has a row per group
 weights.safetensors       what was trained
 heard.parquet             of a CTC run, the clips of train and dev
+checksums.json            the size and checksum of each other file, by which damage is found
 amendments.json           later changes to the result's description, such as a card's licence
 attribution.json          an `Attribution`, once `lidbench attribute` has run
 members/<number>/         in a fusion, a copy of each run that it fuses

@@ -120,6 +120,13 @@ def inspect(path: str | Path) -> AudioInfo:
     return AudioInfo(content, num_samples, round(lost_seconds, 3), sketcher.to_bytes())
 
 
+def info_or_error(path: str) -> AudioInfo | AudioError:
+    try:
+        return inspect(path)
+    except AudioError as error:
+        return error
+
+
 def _hash_bytes(file: str, decoder: Decoder, weights: np.ndarray | None) -> str:
     """Lossy decoders round differently from one version to the next; the bytes do not."""
     with Path(file).open("rb") as opened:

@@ -5,6 +5,7 @@ lookup reads little, processes need no lock, and a damaged line costs one file's
 ends with the place of the file's sketch, in a pack of those that were saved together.
 """
 
+import io
 import os
 import uuid
 from collections import defaultdict
@@ -54,7 +55,7 @@ def sketch_places(cache_dir: Path, keys: Iterable[str]) -> dict[str, str]:
 def read_sketch(cache_dir: Path, place: str) -> bytes | None:
     """None if it is missing or damaged."""
     pack, offset, size, checksum = place.split(":")
-    with suppress(OSError), (cache_dir / "audio" / f"{pack}.sketches").open("rb", 0) as file:
+    with suppress(OSError), io.FileIO(f"{cache_dir}/audio/{pack}.sketches") as file:
         sketch = os.pread(file.fileno(), int(size), int(offset))
         return sketch if xxhash.xxh32_hexdigest(sketch) == checksum else None
     return None

@@ -5,6 +5,7 @@ they share some. Then their other peaks must agree, and last their waves.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
@@ -61,8 +62,7 @@ def find_copies(files: Sequence[File], originals: Sequence[File]) -> list[Copy]:
     stages, other_stages = (np.array([f.stage for f in side]) for side in (files, originals))
     budgets = _MIN_CANDIDATES + np.array(list(map(len, peaks))) // _PEAKS_FOR_A_CANDIDATE
     tables = []
-    for batch in _batches(originals):
-        found = _votes(own, index, batch)
+    for found in map_ahead(partial(_votes, own, index), _batches(originals), num_cores()):
         file, other = found["file"].to_numpy(), found["other"].to_numpy()
         tables.append(found.filter((other_stages[other] < stages[file]) & (twins[other] != file)))
         if sum(map(len, tables)) > 2 * budgets.sum():
@@ -76,7 +76,9 @@ def find_copies(files: Sequence[File], originals: Sequence[File]) -> list[Copy]:
 
 def _likeliest(tables: list[pl.DataFrame], budgets: np.ndarray) -> pl.DataFrame:
     table = pl.concat(tables).sort("file", "votes", "other", descending=[False, True, False])
-    return table.filter(pl.int_range(pl.len()).over("file") < pl.Series(budgets[table["file"]]))
+    # A single vote is mostly chance, and is worth a look only among the first few.
+    budget = pl.when(votes=1).then(_MIN_CANDIDATES).otherwise(pl.Series(budgets[table["file"]]))
+    return table.filter(pl.int_range(pl.len()).over("file") < budget)
 
 
 class _Peaks(NamedTuple):

@@ -10,7 +10,7 @@ import polars as pl
 from ... import UserError
 from ..._utils.files import stamp
 from ..._utils.progress import progress
-from ..._utils.threads import map_ahead, num_cores
+from ..._utils.threads import map_ahead, map_in_processes, num_cores
 from ..._utils.wording import some
 from .. import audio
 from ..manifest.tables import refuse
@@ -31,6 +31,7 @@ FIX_AUDIO = "Fix these files or delete their rows. Relative paths start at the m
 # Annotations are rounded and codecs pad, so an `end` may overshoot the file by this much.
 _END_TOLERANCE_SECONDS = 0.5
 _SAVE_INTERVAL_SECONDS = 30
+_FILES_FOR_PROCESSES = 1000  # fewer are done before the processes would have started
 _SCHEMA = {"path": pl.String, "content": pl.String, "num_samples": pl.Int64, LOST: pl.Float64}
 # The stamp of each (path, content) that this process has indexed; hashed, as there are millions.
 _indexed: dict[int, int] = {}
@@ -122,13 +123,6 @@ def _with_sample_spans(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame
     return clips.drop("num_samples").with_columns(seconds=num_samples / SAMPLE_RATE)
 
 
-def _inspect(path: str) -> audio.AudioInfo | AudioError:
-    try:
-        return audio.inspect(path)
-    except AudioError as error:
-        return error
-
-
 def _inspect_files(
     paths: dict[str, str], cache_dir: Path
 ) -> tuple[dict[str, audio.AudioInfo], dict[str, str]]:
@@ -136,8 +130,12 @@ def _inspect_files(
     infos, errors = cache.load(cache_dir, paths), {}
     new = {key: path for key, path in paths.items() if key not in infos}
     unsaved, saved_at = {}, time.monotonic()
+    if len(new) >= _FILES_FOR_PROCESSES and num_cores() > 1:
+        outcomes = map_in_processes(audio.info_or_error, list(new.values()))
+    else:
+        outcomes = map_ahead(audio.info_or_error, new.values(), num_cores())
     with progress("Checking audio", len(new)) as advance:
-        for key, outcome in zip(new, map_ahead(_inspect, new.values(), num_cores()), strict=True):
+        for key, outcome in zip(new, outcomes, strict=True):
             if isinstance(outcome, AudioError):
                 errors[key] = outcome.fault
             else:

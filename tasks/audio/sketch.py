@@ -23,6 +23,7 @@ _REACH_FRAMES, _REACH_BINS = 2, 24
 _LOUDEST_FRAMES, _BELOW_LOUDEST, _ABOVE_USUAL = 31, 10 ** (-35 / 20), 10 ** (12 / 20)
 _CHUNK_SECONDS = 20
 _LOWEST_LEVEL_DB, _STEPS_PER_DB = -127.5, 2
+_LEVELS = 10 ** ((np.arange(256) / _STEPS_PER_DB + _LOWEST_LEVEL_DB) / 20)
 
 
 class Sketch(NamedTuple):
@@ -40,7 +41,7 @@ class Sketch(NamedTuple):
         """The RMS of each 32 ms."""
         content = self.read()
         steps = np.frombuffer(content, np.uint8, offset=4 + 4 * int.from_bytes(content[:4]))
-        return 10 ** ((steps / _STEPS_PER_DB + _LOWEST_LEVEL_DB) / 20)
+        return _LEVELS[steps]
 
 
 class Sketcher:
@@ -85,11 +86,13 @@ def _peaks(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from scipy.fft import rfft  # slow to import, and only new audio needs it
 
     frames = np.lib.stride_tricks.sliding_window_view(wave, _WINDOW_SAMPLES)[::_HOP_SAMPLES]
-    spectra = np.abs(np.asarray(rfft(frames * _WINDOW))[:, _BINS[0] : _BINS[-1] + 1]) * _TILT
-    largest = _running_max(_running_max(spectra, _REACH_FRAMES).T, _REACH_BINS).T
-    loudest = _running_max(spectra.max(axis=1), _LOUDEST_FRAMES)
-    usual = np.exp(np.log(spectra[::4] + 1e-4 * loudest.max() + 1e-12).mean(axis=0))
-    frame, column = np.nonzero(spectra == largest)
+    spectra = np.abs(np.asarray(rfft(frames * _WINDOW))[:, _BINS[0] : _BINS[-1] + 1])
+    spectra *= _TILT
+    by_bin = np.ascontiguousarray(_running_max(spectra, _REACH_FRAMES).T)
+    largest = _running_max(by_bin, _REACH_BINS).T
+    loudest = _running_max(by_bin.max(axis=0), _LOUDEST_FRAMES - _REACH_FRAMES)
+    usual = np.exp(np.log(spectra[::4] + (1e-4 * loudest.max() + 1e-12)).mean(axis=0))
+    frame, column = np.divmod(np.flatnonzero(spectra == largest), len(_BINS))
     floor = np.maximum(_BELOW_LOUDEST * loudest[frame], _ABOVE_USUAL * usual[column])
     is_peak = spectra[frame, column] > floor
     return frame[is_peak], _BINS[column[is_peak]]

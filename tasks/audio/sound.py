@@ -22,7 +22,8 @@ def levels_have_sound(levels: np.ndarray) -> bool:
     levels = np.asarray(levels, np.float64)
     levels = levels[levels > _DIGITAL_SILENCE]  # padding would pass for a pause
     if len(levels) >= 3:  # and a click for a word
-        levels = np.median([levels[:-2], levels[1:-1], levels[2:]], axis=0)
+        a, b, c = levels[:-2], levels[1:-1], levels[2:]
+        levels = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))  # their median
     peak = levels.max(initial=0)
     if not _SILENT_LEVEL < peak < _LOUD_LEVEL:
         return bool(peak >= _LOUD_LEVEL)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import DEMO, spy
+from helpers import DEMO, demo_waves, spy
 
 from lidbench import UserError
 from lidbench._utils.yaml_files import read_yaml
@@ -84,10 +84,14 @@ def test_a_card_option_keeps_its_case_and_its_number():
     assert card.options == {"K": 10, "k": 0.01, "at": "1:30", "n": 16}
 
 
-@pytest.mark.parametrize("number", ["'2'", "0,5"])
-def test_a_card_gives_no_text_for_a_number(number):
-    with pytest.raises(UserError, match="without quotes or commas"):
-        load(str(file(f"source: {spy('Spectra')}\noptions:\n  scale: {number}")))
+def test_a_card_gives_no_text_for_a_number():
+    def states(number):
+        card = file(f"source: {spy('Spectra')}\noptions:\n  scale: {number}")
+        return load(str(card))(demo_waves(1))[0]
+
+    assert states("'2'").equal(states("2")) and not states("2").equal(states("3"))
+    with pytest.raises(UserError, match="without a comma"):
+        states("0,5")
 
 
 def test_merge_keys_and_document_marks_follow_yaml():

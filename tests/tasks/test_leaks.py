@@ -14,7 +14,7 @@ from helpers import DEMO, SHARED_CORPORA, needs_shared, tone, write_audio, write
 from lidbench import UserError
 from lidbench.bench import predict, run, sweep
 from lidbench.tasks import audio
-from lidbench.tasks.audio import copies, sketch
+from lidbench.tasks.audio import copies, index, sketch
 from lidbench.tasks.protocol.checking import check_corpus
 
 RATE = audio.SAMPLE_RATE
@@ -215,6 +215,20 @@ def test_a_second_check_decodes_nothing_and_a_lost_sketch_is_made_again(
     for path in (tmp_path / "cache" / "audio").glob("*.*"):
         path.write_bytes(path.read_bytes()[::-1])
     assert check(tmp_path, rows, official=True) == first
+
+
+def test_processes_find_what_threads_do(demo, tmp_path, monkeypatch):
+    (tmp_path / "bad.wav").write_text("no audio")
+    copy = write_audio(tmp_path / "a.wav", audio.read(demo[0]["path"]))
+    rows = [*with_dev(demo), as_test(copy), as_test(tmp_path / "bad.wav")]
+    (tmp_path / "m.corpus.json").write_text('{"official": true}')
+    manifest = str(write_rows(tmp_path / "m.csv", rows))
+    on_threads = check_corpus(manifest, tmp_path / "one", skip_bad_audio=True)
+    monkeypatch.setattr(index, "_FILES_FOR_PROCESSES", 1)
+    monkeypatch.setattr(index, "num_cores", lambda: 2)
+    monkeypatch.setattr(index, "map_ahead", None)
+    assert check_corpus(manifest, tmp_path / "other", skip_bad_audio=True) == on_threads
+    assert (len(on_threads["bad_audio"]), on_threads["splits"]["test"]["repeated_clips"]) == (1, 1)
 
 
 def test_comparisons_grow_with_the_files_and_not_with_their_pairs(demo, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 from ... import UserError
-from ..card import Card, check_switches, defaults_of
+from ..card import Card, as_arguments, defaults_of
 from .located import Located, fingerprint
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ def locate(card: Card, target: str) -> Located:
         known = defaults_of(module_class)
         for option in card.options.keys() - known:
             raise UserError.unknown(f"option of {card.name}:", option, known)
-        check_switches(card.name, card.options, known)
-        return module_class(**card.options)
+        return module_class(**as_arguments(card.name, card.options, known))
 
     return Located(card, fingerprint([target, card.options]), build)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ... import UserError
-from ..card import Card, check_switches, defaults_of
+from ..card import Card, as_arguments, defaults_of
 from ..seeding import seeded
 from . import MODULE_OF_SCHEME
 from .describe import describe, weights_digest
@@ -77,7 +77,7 @@ def _construct(name: str, factory: Callable[..., Any], options: dict[str, Any]) 
         raise UserError(
             f"Cannot build {name}: {error}. Its arguments come from 'options' in its card."
         ) from error
-    check_switches(name, options, defaults_of(factory))
+    options = as_arguments(name, options, defaults_of(factory))
     with blaming(f"Cannot build {name}"):
         module = factory(**options)
     if not isinstance(module, nn.Module):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import UserError
-from ..card import Card, check_switches, defaults_of
+from ..card import Card, as_arguments, defaults_of
 from ..seeding import seeded
 from . import hub
 from . import pending_download as pending_source
@@ -149,7 +149,9 @@ def _request(card: Card, target: str) -> tuple[str, Any, dict[str, Any]]:
             if key in options
             else f"s3prl:{name} needs a checkpoint. Write s3prl:{name}:PATH."
         )
-    check_switches(card.name, options, {"legacy": False} | defaults_of(getattr(catalogue, name)))
+    options = as_arguments(
+        card.name, options, {"legacy": False} | defaults_of(getattr(catalogue, name))
+    )
     if options.get("refresh"):
         raise UserError(f"'refresh' would download in every job. Remove it from {card.name}.")
     if key in options and not name.startswith("hf_") and "://" not in str(options[key]):
