@@ -36,6 +36,11 @@ def manifest(path):
     write_rows(path, [row | {"text": "ab ba"} for row in toy_rows(path.parent, SIZES)])
 
 
+def calls(path):
+    rows = toy_rows(path.parent, SIZES)
+    write_rows(path, [row | {"speaker": None, "TalkerId": row["speaker"]} for row in rows])
+
+
 def corpus(folder):
     manifest(folder / "manifest.csv")
 
@@ -130,6 +135,7 @@ def fairseq_checkpoint(path):
 
 
 BUILDERS = {
+    "calls.csv": calls,
     **dict.fromkeys(["manifest.csv", "corpus.csv", "subset.csv", "corpus/manifest.csv"], manifest),
     "CORPUS": corpus,
     "corpora/cv-corpus-17.0": common_voice,
