@@ -73,14 +73,14 @@ def to_corpus(listing: Listing, layout: str, choices: Choices) -> Corpus:
         listing.official,
         listing.excluded,
         [*listing.notes, *read.notes],
-        [*_columns_account(listing.name, layout, read), *_labels_account(read.labels)],
+        [*_columns_account(layout, read), *_labels_account(read.labels)],
         [name for name in listing.rows.columns if name != "origin"],
         read.labels,
         {role: name for role, name in choices.items() if name.lower() == NONE},
     )
 
 
-def _columns_account(name: str, layout: str, read: Reading) -> Iterator[str]:
+def _columns_account(layout: str, read: Reading) -> Iterator[str]:
     clips = read.clips
     roles = [
         role if heading == role else f"{role} (from '{heading}')"
@@ -89,7 +89,7 @@ def _columns_account(name: str, layout: str, read: Reading) -> Iterator[str]:
     ]
     how = "as a manifest" if layout == "manifest" else f"in the {layout} layout"
     lacks = "" if clips["speaker"].count() else " It names no speakers."
-    yield f"{name} was read {how}, which gives {listed(roles)}.{lacks}"
+    yield f"Read {how}, which gives {listed(roles)}.{lacks}"
     if read.unused:
         yield f"Kept only for breakdowns: {some(read.unused)}."
 

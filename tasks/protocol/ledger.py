@@ -25,10 +25,12 @@ class Ledger:
     official_splits: set[str] = field(default_factory=set)
     skipped_ids: list[str] = field(default_factory=list)
 
-    def enter(self, corpus: Corpus, is_trained_on: bool = True) -> None:
-        self.names += [corpus.name] * is_trained_on
-        self.account += corpus.account
-        self.notes += corpus.notes
+    def enter(self, corpus: Corpus, key: str = "") -> None:
+        """`key` is that of a further corpus. Its name may be a user's, and pages show this text."""
+        prefix = f"{key}: " if key else ""
+        self.names += [] if key.startswith("test_sets.") else [corpus.name]
+        self.account += [prefix + line for line in corpus.account]
+        self.notes += [prefix + line for line in corpus.notes]
         self.excluded.update(corpus.excluded)
 
     def keep(self, clips: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:

@@ -40,7 +40,7 @@ def speech_clips(corpus: Corpus, languages: list[str], ledger: Ledger) -> pl.Dat
         split=pl.when(split.is_in(["train", "dev"])).then(split).otherwise("speech_" + split),
         _domain=pl.lit("speech"),
     )
-    ledger.enter(corpus)
+    ledger.enter(corpus, "speech")
     if corpus.official:
         ledger.official_splits.update(name for name in clips["split"].unique() if name != "train")
     return clips
@@ -59,7 +59,7 @@ def extra_test_clips(
     clips = ledger.keep(clips, is_test, f"train or dev of {split}")
     if clips.is_empty():
         raise UserError(f"test_sets.{split} has only train and dev rows. Give it test clips.")
-    ledger.enter(corpus, is_trained_on=False)
+    ledger.enter(corpus, f"test_sets.{split}")
     clips = ledger.with_audio(clips.with_columns(split=pl.lit(split)))
     stated = set(clips.get_column("domain", default=pl.Series(dtype=pl.String)).str.to_lowercase())
     domain = stated.pop() if stated in ({"speech"}, {"singing"}) else task.domain
