@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,19 +79,23 @@ def _check_leaks(clips: pl.DataFrame, ledger: Ledger) -> dict[str, dict[str, int
     return found
 
 
-def _check_sound(clips: pl.DataFrame, ledger: Ledger) -> dict[str, int]:
-    spans = clips.select(*AUDIO_KEY, "path", "origin", "split").sort(AUDIO_KEY, maintain_order=True)
+def has_sound(clips: pl.DataFrame, cache_dir: Path) -> pl.Series:
+    spans = clips.select(*AUDIO_KEY, "path").with_row_index("row").sort(AUDIO_KEY)
 
     def listen() -> bytes:
-        sketch_of = sketches(spans["path"].unique().to_list(), ledger.cache_dir)
+        sketch_of = sketches(spans["path"].unique().to_list(), cache_dir)
         levels_of = lru_cache(1)(lambda path: sketch_of[path].levels())
         return bytes(
             levels_have_sound(levels_of(path)[start // FRAME_SAMPLES : -(-end // FRAME_SAMPLES)])
             for path, start, end in spans.select("path", "start_sample", "end_sample").iter_rows()
         )
 
-    has_sound = remembered("sound", spans.select(AUDIO_KEY), ledger.cache_dir, listen)
-    silent = spans.filter(~np.frombuffer(has_sound, bool))
+    found = remembered("sound", spans.select(AUDIO_KEY), cache_dir, listen)
+    return pl.Series(np.frombuffer(found, bool)).gather(spans["row"].arg_sort())
+
+
+def _check_sound(clips: pl.DataFrame, ledger: Ledger) -> dict[str, int]:
+    silent = clips.filter(~has_sound(clips, ledger.cache_dir))
     for (split,), rows in sorted(silent.partition_by("split", as_dict=True).items()):
         examples = some(sorted(rows["origin"]), 3)
         ledger.notes.append(f"{len(rows):,} clip(s) of {split} have no sound: {examples}.")

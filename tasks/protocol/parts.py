@@ -100,4 +100,4 @@ def _transcribed(
 ) -> pl.DataFrame:
     if target is None or not target.has_text:
         return clips
-    return with_references(clips, target, name, ledger.keep)
+    return with_references(clips, target, name, ledger.keep, name.startswith("ml-superb"))

@@ -20,7 +20,7 @@ from ..corpora import open_corpora
 from ..definitions import TASKS
 from ..manifest.corpus import Corpus
 from ..manifest.tables import refuse
-from .audit import audit
+from .audit import audit, has_sound
 from .facts import data_facts, split_facts, with_leaks
 from .ledger import Ledger
 from .parts import extra_test_clips, has_tracks, joined, main_clips, speech_clips
@@ -105,6 +105,9 @@ def prepare_clips(corpora: Mapping[str, Corpus], spec: DataSpec, ledger: Ledger)
     """The protocol of the tasks that train: splits, budget, audit, windows and augmentation."""
     main = corpora[spec.data]
     clips, languages = _gather(corpora, spec, ledger)
+    if spec.vocals and "vocals" in clips.columns and clips["vocals"].dtype.is_nested():
+        is_sung = pl.col("vocals").list.len().fill_null(1) > 0
+        clips = _trained_only_if(clips, is_sung, "training songs without vocals", ledger)
     clips = _in_fixed_order(_budgeted(clips, spec, ledger))
     if not clips.filter(split="dev")["language"].is_in(languages).any():
         raise UserError("No dev clip is in a trained language. Check the dev rows' labels.")
@@ -164,12 +167,23 @@ def _augmented(data: TaskData, spec: AugmentationSpec, ledger: Ledger) -> TaskDa
     return replace(data, windows=data.windows.with_copies(data.rows("train"), copies), facts=facts)
 
 
+def _trained_only_if(
+    clips: pl.DataFrame, fits: pl.Expr, reason: str, ledger: Ledger
+) -> pl.DataFrame:
+    """Leave the other training clips out, unless their language would have none left."""
+    clips = clips.with_columns(_fits=fits | (pl.col("split") != "train"))
+    is_all_there_is = ~pl.col("_fits").any().over("split", "language", "_domain")
+    return ledger.keep(clips, pl.col("_fits") | is_all_there_is, reason).drop("_fits")
+
+
 def _budgeted(clips: pl.DataFrame, spec: DataSpec, ledger: Ledger) -> pl.DataFrame:
     minutes = spec.minutes
     if minutes is None and not has_tracks(clips):
         minutes = TASKS[spec.task].track_minutes
     if minutes is None and spec.hours is None:
         return clips
+    audible = pl.lit(has_sound(clips, ledger.cache_dir))
+    clips = _trained_only_if(clips, audible, "training clips without sound", ledger)
     train = clips.filter(split="train")
     kept = subset(train, minutes, spec.hours, may_cut=spec.target is None)
     held = train.group_by("language").agg(minutes=pl.sum("seconds") / 60).sort("language")

@@ -100,13 +100,16 @@ def vocabulary(targets: Iterable[Sequence[str]]) -> list[str]:
     return [BLANK, UNKNOWN, *sorted({token for target in targets for token in target}), END]
 
 
-def with_references(clips: pl.DataFrame, target: Target, source: str, keep: Keep) -> pl.DataFrame:
-    """The clips that a transcription task uses, with their `REFERENCE`."""
+def with_references(
+    clips: pl.DataFrame, target: Target, source: str, keep: Keep, verbatim: bool = False
+) -> pl.DataFrame:
+    """The clips that a transcription task uses, with their `REFERENCE`: in NFC, or `verbatim`."""
     if "text" not in clips.columns:
         raise UserError(f"{source} has no 'text' column. Add each clip's transcript under it.")
     if target.mono:
         clips = _monolingual(clips, target, source, keep)
-    references = [target.normalise(text or "") for text in clips["text"].cast(pl.String)]
+    texts = clips["text"].cast(pl.String)
+    references = [target.normalise(t or "") for t in (texts if verbatim else texts.str.normalize())]
     clips = clips.with_columns(pl.Series(REFERENCE, references, pl.String))
     clips = keep(clips, pl.col(REFERENCE) != "", "clips with no transcript")
     if clips.is_empty():

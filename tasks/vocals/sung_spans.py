@@ -25,7 +25,7 @@ _SPANS = pl.List(pl.List(pl.Float64))
 def sung_spans(songs: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFrame, list[str]]:
     """One row per span, as `first` and `last` sample beside its song's `clip` row and bounds.
 
-    A song with no vocals is one span, so that no training song vanishes. Also returns notes.
+    A song in which none is found is one span. Also returns notes.
     """
     absent = {name: None for name in ("vocals", "words") if name not in songs.columns}
     songs = songs.with_columns(**absent).cast({"vocals": _SPANS})

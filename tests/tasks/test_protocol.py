@@ -11,6 +11,7 @@ from lidbench.tasks import DEMO_MANIFEST
 from lidbench.tasks.protocol.sampling import TwoLevelSampler
 from lidbench.tasks.protocol.splits import complete_splits, subset
 from lidbench.tasks.protocol.task_data import DataSpec, prepare
+from lidbench.tasks.protocol.transcripts import REFERENCE, Target
 from lidbench.tasks.protocol.windows import Windows
 from lidbench.tasks.vocals import sung_spans
 
@@ -200,6 +201,33 @@ def test_slid_trains_on_vocal_chunks_and_scores_all_the_audio(tmp_path):
     assert len(spans_of(data, "train", "zho")) == 7
     assert "1 training songs have no vocal span" in data.facts["notes"][0]
     assert [round(end) for _, end in spans_of(data, "test", "eng")] == [43, 87, 130]
+
+
+def test_an_instrumental_does_not_train_its_language(tmp_path):
+    rows = songs(tmp_path)
+    write_audio(tmp_path / "piano.wav", tone(700, 20, seed=7))
+    data = prepared(tmp_path, [*rows, rows[0] | {"path": "piano.wav", "vocals": "none"}], **SLID)
+    assert len(spans_of(data, "train", "eng")) == 3
+    assert data.facts["excluded"] == {"training songs without vocals": 1}
+
+
+def test_clips_without_sound_fill_no_budget(tmp_path):
+    rows = toy_rows(tmp_path)
+    plain = prepared(tmp_path, rows, minutes=0.05).facts
+    for n in range(20):
+        write_audio(tmp_path / f"{n}.wav", np.random.default_rng(n).normal(0, 3e-4, 16_000))
+    facts = prepared(
+        tmp_path, rows + [rows[0] | {"path": f"{n}.wav"} for n in range(20)], minutes=0.05
+    ).facts
+    assert facts["splits"] == plain["splits"]
+    assert facts["excluded"]["training clips without sound"] == 20
+
+
+@pytest.mark.parametrize(("name", "length"), [("own", 4), ("ml-superb", 5)])
+def test_an_accent_is_one_character_except_in_the_official_lists(name, length, tmp_path):
+    rows = [row | {"text": "cafe\u0301"} for row in toy_rows(tmp_path)]
+    data = prepared(tmp_path, rows, f"{name}.csv", target=Target(has_tag=True, has_text=True))
+    assert set(data.clips[REFERENCE].str.len_chars()) == {length}
 
 
 def test_vocals_come_from_word_timings_or_else_from_the_detector(tmp_path, monkeypatch):
