@@ -51,15 +51,19 @@ class Aligner:
         with self._vocals(clip) as vocals:
             return self._align(vocals, lyrics, language, clip.path)
 
-    def transcribe(self, clip: Clip, lyrics: Sequence[Word], language: str | None) -> str:
-        """The lyrics only say where to cut, and without segmentation they are not used."""
+    def transcribe(
+        self, clip: Clip, lyrics: Sequence[Word], language: str | None
+    ) -> tuple[str, bool | None]:
+        """The text, and whether the lyrics fit. They only say where to cut, if segments are on."""
         with self._vocals(clip) as vocals:
             if self._is_segmented:
-                spans = self._align(vocals, lyrics, language, clip.path).segments
+                alignment = self._align(vocals, lyrics, language, clip.path)
+                spans, fits = alignment.segments, alignment.fits
             else:
                 levels = [levels_db(window.wave[window.core]) for window in windows(vocals)]
-                spans = regions(np.concatenate(levels))
-            return " ".join(filter(None, (self.model.transcribe(vocals.part(*s)) for s in spans)))
+                spans, fits = regions(np.concatenate(levels)), None
+            texts = (self.model.transcribe(vocals.part(*span)) for span in spans)
+            return " ".join(filter(None, texts)), fits
 
     @contextmanager
     def _vocals(self, clip: Clip) -> Iterator[Clip]:

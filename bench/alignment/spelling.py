@@ -17,6 +17,7 @@ ANY_LETTER = "*"
 _NUMBER = re.compile(r"(\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:(st|nd|rd|th)\b)?", re.IGNORECASE)
 _AND = {"en": "and", "de": "und", "fr": "et", "es": "y", "it": "e", "pt": "e", "nl": "en"}
 _YEARS = range(1100, 2000)
+_KANJI, _KANA = re.compile("[々\u3400-\u9fff]"), re.compile("[\u3041-\u30fa]")
 
 
 def spell(words: Sequence[str], alphabet: set[str], language: str | None) -> list[str]:
@@ -26,11 +27,15 @@ def spell(words: Sequence[str], alphabet: set[str], language: str | None) -> lis
     )
     short = (tag and tag.language) or "en"
     long = tag.to_alpha3() if tag and tag.language else None
+    num_kana, num_kanji = (len(script.findall("".join(words))) for script in (_KANA, _KANJI))
+    is_japanese = short == "ja" if long else 2 * num_kana > num_kanji
 
     @cache
     def spelled(word: str) -> str:
         word = word.replace("&", f" {_AND.get(short, '')} ")
         text = plain(_NUMBER.sub(lambda number: _in_words(number, short), word))
+        if is_japanese:  # uroman would read kanji as Chinese
+            text = _KANJI.sub(lambda kanji: kanji[0] if kanji[0] in alphabet else "", text)
         letters = _fold_accents(text, alphabet)
         if any(letter.isalpha() and letter not in alphabet for letter in letters):
             romanised = _romaniser().romanize_string(text, lcode=long).lower()

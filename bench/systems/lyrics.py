@@ -62,6 +62,14 @@ class Lyrics(System):
                 rows.append(score(aligner, song) | {"resident_gb": peak_bytes() / 1e9})
         self.cost["upstream_audio_seconds"] = aligner.model.heard_seconds
         own = pl.DataFrame(rows, infer_schema_length=None)
+        # Leaving them out would reward a recogniser for the songs that it cannot hear.
+        if unfit := [
+            name for name, row in zip(songs["id"], rows, strict=True) if row["fits"] is False
+        ]:
+            say(
+                f"The {split} scores include {len(unfit)} of {len(songs)} songs whose lyrics do "
+                f"not seem to be what is sung. Check the lyrics of {', '.join(unfit)}."
+            )
         renamed = songs.rename({name: f"{name}_" for name in own.columns}, strict=False)
         return clip_table(renamed.hstack(own))
 
@@ -87,8 +95,6 @@ def score_alignment(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
     lyrics, clip = read_lyrics(Path(song["lyrics"]), say), _clip(song)
     reference = read_onsets(Path(song["words"]), lyrics)
     alignment = aligner.align(clip, lyrics, song["language"])
-    if alignment.fits is False:
-        say(f"The lyrics of {song['id']} do not seem to be what is sung, but it is scored.")
     offset = clip.start_sample / SAMPLE_RATE
     onsets = [offset + alignment.words[index]["start"] for index in reference.words]
     return onset_scores(reference.seconds, onsets) | {"fits": alignment.fits, "onsets": onsets}
@@ -96,9 +102,9 @@ def score_alignment(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
 
 def score_transcript(aligner: Aligner, song: dict[str, Any]) -> dict[str, Any]:
     lyrics = read_lyrics(Path(song["lyrics"]), say)
-    transcript = aligner.transcribe(_clip(song), lyrics, song["language"])
+    transcript, fits = aligner.transcribe(_clip(song), lyrics, song["language"])
     reference = " ".join(word.text for word in lyrics)
-    return transcript_scores(reference, transcript) | {"transcript": transcript}
+    return transcript_scores(reference, transcript) | {"fits": fits, "transcript": transcript}
 
 
 def _clip(song: dict[str, Any]) -> Clip:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ... import UserError
 from ..._utils.files import read_text
 from . import repeats, timed, unsung
-from .unsung import MAX_LABEL_CHARACTERS, LeftOut, Line
+from .unsung import MAX_LABEL_CHARACTERS, Line, Notes
 from .words import plain, split_words
 
 _MAX_FILE_BYTES = 2_000_000
-_NUM_EXAMPLES = 5
+_NUM_EXAMPLES = 20
 _OTHER_FORMATS = {
     "a web page or XML": r"\A\s*<(?:\?xml|tt\b|!doctype|html)",
     "JSON": r'\A\s*(?:\[\s*)?\{\s*"(?!t":)',
@@ -40,7 +40,7 @@ class Word(NamedTuple):
 
 
 def read_lyrics(path: Path, report: Callable[[str], None] | None = None) -> list[Word]:
-    """`report` gets a sentence for each kind of text that is left out."""
+    """`report` gets a sentence for each kind of text that is left out, repeated or in doubt."""
     if path.is_file() and path.stat().st_size > _MAX_FILE_BYTES:
         raise UserError(f"{path} is too large to be lyrics. Give a text file, after the audio.")
     text = read_text(path)
@@ -49,24 +49,24 @@ def read_lyrics(path: Path, report: Callable[[str], None] | None = None) -> list
     for name, pattern in _OTHER_FORMATS.items():
         if re.search(pattern, text, re.MULTILINE | re.IGNORECASE):
             raise UserError(f"{path} is {name}. Give the lyrics as text, LRC, SRT or WebVTT.")
-    left_out: LeftOut = defaultdict(list)
+    notes: Notes = defaultdict(list)
     try:
-        words = parse_lyrics(text, left_out)
+        words = parse_lyrics(text, notes)
     except UserError as error:
         raise UserError(f"{path} {error}") from error
     if not words:
         raise UserError(f"{path} holds no words to sing. Write one sung line on each line.")
-    for kind, texts in left_out.items():
+    for kind, texts in notes.items():
         if report and (texts := list(dict.fromkeys(texts))):
             more = f" and {len(texts) - _NUM_EXAMPLES:,} more" * (len(texts) > _NUM_EXAMPLES)
             examples = ", ".join(f"'{own[:60]}'" for own in texts[:_NUM_EXAMPLES])
-            report(f"Left out of {path.name}, {kind}: {examples}{more}.")
+            report(f"{kind.format(path.name)}: {examples}{more}.")
     return words
 
 
-def parse_lyrics(text: str, left_out: LeftOut | None = None) -> list[Word]:
-    """What is not sung is added to `left_out`."""
-    left_out = defaultdict(list) if left_out is None else left_out
+def parse_lyrics(text: str, notes: Notes | None = None) -> list[Word]:
+    """What is left out, repeated or in doubt is added to `notes`."""
+    notes = defaultdict(list) if notes is None else notes
     text = _ENTITY.sub(
         lambda entity: html.unescape(entity[0]), re.sub(r"<br ?/?>\r?\n", "\n", text)
     )
@@ -76,34 +76,37 @@ def parse_lyrics(text: str, left_out: LeftOut | None = None) -> list[Word]:
     tags = {key.lower(): value[:MAX_LABEL_CHARACTERS] for key, value in _ID_TAG.findall(text)}
     is_subtitles = timed.is_subtitles(texts)
     typed = timed.cue_lines(texts) if is_subtitles else timed.lrc_lines(texts)
-    lines = [_bare(part, left_out) for line in typed for part in _parts(line)]
-    lines = unsung.without_credits(lines, tags, left_out)
-    lines = unsung.without_singers(lines, tags.get("ar", ""), left_out)
+    lines = [_bare(part, is_subtitles, notes) for line in typed for part in _parts(line)]
+    lines = unsung.without_credits(lines, tags, notes)
+    lines = unsung.without_verse_numbers(lines, notes)
+    lines = unsung.without_singers(lines, tags.get("ar", ""), notes)
     if is_timed := any(line.seconds for line in lines):
-        lines = timed.in_sung_order(lines, is_subtitles, left_out)
-    sung = filter(None, map(split_words, repeats.written_out(lines, is_timed)))
+        lines = timed.in_sung_order(lines, is_subtitles, notes)
+    sung = filter(None, map(split_words, repeats.written_out(lines, is_timed, notes)))
     return [Word(word, number) for number, line in enumerate(sung, 1) for word in line]
 
 
 def _parts(line: Line) -> list[Line]:
     """A heading may share its line with the first words below it."""
     start = _LINE_START.match(line.text)
-    if start and unsung.is_heading(f"({start[1].strip('[]:')})") and not repeats.is_mark(start[2]):
+    if not start or len(start[1]) > MAX_LABEL_CHARACTERS or repeats.is_mark(start[2].lower()):
+        return [line]
+    if unsung.is_heading(f"({repeats.without_count(start[1])[0].strip('[]:')})"):
         return [line._replace(text=start[1]), line._replace(text=start[2])]
     return [line]
 
 
-def _bare(line: Line, left_out: LeftOut) -> Line:
+def _bare(line: Line, is_subtitle: bool, notes: Notes) -> Line:
     """Without markup. A heading, in brackets or not, moves from `text` to `heading`."""
     asides = [own for own in _ASIDE.findall(line.text) if not repeats.is_mark(own)]
     shown = " ".join(_TAG.sub(" ", line.text).split())
-    text = _ASIDE.sub(lambda own: own[0] if repeats.is_mark(own[0]) else " ", line.text)
+    text = _ASIDE.sub(lambda own: own[0] if repeats.is_mark(own[0]) else "", line.text)
     text = " ".join(_TAG.sub(" ", text).split())
     is_short = len(shown) <= MAX_LABEL_CHARACTERS
-    if is_short and unsung.is_heading(repeats.without_count(text)[0]):
-        left_out["headings"].append(text)
+    if is_short and unsung.is_heading(repeats.without_count(text)[0], is_subtitle):
+        notes["Left out of {}, headings"].append(text)
         return line._replace(text="", heading=text)
-    left_out["text in brackets"] += asides
-    if is_short and asides and (repeats.is_mark(text) or not plain(text)):
+    notes["Left out of {}, text in brackets"] += asides
+    if is_short and asides and (repeats.is_mark(text.lower()) or not plain(text)):
         return line._replace(text="", heading=shown)
     return line._replace(text=text)

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from ... import UserError
 from .repeats import check_size
-from .unsung import LeftOut, Line
+from .unsung import Line, Notes
 from .words import plain
 
 _TIME = r"-?\d{1,4}(?::\d{1,2}){1,2}(?:[.,:]\d{1,6})?"
@@ -65,7 +65,7 @@ def _seconds(time: str, has_hours: bool = False) -> float:
     return -seconds if time.startswith("-") else seconds
 
 
-def in_sung_order(lines: list[Line], wraps: bool, left_out: LeftOut) -> list[Line]:
+def in_sung_order(lines: list[Line], wraps: bool, notes: Notes) -> list[Line]:
     """Each line at each of its times. One without a time follows the line above it.
 
     `wraps` says that lines of one time may be parts of one text, as in subtitles.
@@ -81,7 +81,18 @@ def in_sung_order(lines: list[Line], wraps: bool, left_out: LeftOut) -> list[Lin
     moments = [shown[time] for time in sorted(shown)]
     versions = [own for moment in moments if (own := [line for line in moment if line.seconds])]
     unsung = _other_versions(versions, wraps)
-    left_out["translations and copies on a line's time"] += [own.text for own in unsung.values()]
+    notes["Left out of {}, translations and copies on a line's time"] += [
+        own.text for own in unsung.values()
+    ]
+    kept = (
+        [line for line in own if (own[0].number, line.number) not in unsung] for own in versions
+    )
+    lower = [own[1].text for own in kept if len(own) > 1]
+    if wraps and 2 * len(lower) > len(versions):
+        doubt = (
+            "Most cues of {} have a second line, taken as sung. Delete any that is a translation"
+        )
+        notes[doubt] += lower
     return [
         line
         for moment in moments

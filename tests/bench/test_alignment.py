@@ -184,6 +184,16 @@ def test_both_tasks_reach_the_leaderboard(tiny, songs):
     assert run(task="lyrics-alignment", **keys)["run_dir"] != first["run_dir"]
 
 
+@pytest.mark.parametrize("task", ["lyrics-alignment", "lyrics-transcription"])
+def test_a_task_names_the_songs_whose_lyrics_do_not_fit(tiny, songs, task, monkeypatch, capsys):
+    gains = [1.0, 1.0, 1.0, 0.0]
+    monkeypatch.setattr("lidbench.bench.alignment.aligner.order_gain", lambda *_: gains.pop())
+    result = run(task=task, data=songs, upstream=tiny)
+    scores = read_scores(Path(result["run_dir"]), "test")
+    (unfit,) = scores.filter(fits=False)["id"]
+    assert f"Check the lyrics of {unfit}." in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_sweep_leaves_out_what_means_nothing(tiny, songs):
     keys = {"task": "lyrics-alignment", "data": songs, "upstream": [tiny, "fbank"]}
     assert sweep(dry_run=True, **keys)["estimated_seconds"] > 0

@@ -117,6 +117,15 @@ def test_words_are_spelled_in_the_recognisers_letters():
     assert spell(["21"], set(LETTERS), "yor") == ["*"]
 
 
+def test_kanji_get_no_chinese_reading():
+    words, letters = ["君", "の", "こ", "え"], set(LETTERS)
+    for language in ("ja", "jpn", None):
+        assert spell(words, letters, language) == ["*", "no", "ko", "e"]
+    assert spell(["君"], letters, "ja") == ["*"]
+    assert spell(["君"], letters | {"君"}, "ja") == ["君"]
+    assert spell(["君"], letters, "zh") == spell(["君"], letters, None) == ["jun"]
+
+
 def test_regions_join_short_spans_and_cut_long_ones():
     wave = np.random.default_rng(0).normal(0, 1e-4, 40 * 16_000)
     for start, end in [(1, 2), (2.6, 4), (8, 21), (21.1, 38)]:

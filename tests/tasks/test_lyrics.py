@@ -48,6 +48,8 @@ def test_plain_text_keeps_marks_and_inner_apostrophes():
         (b"[Script Info]\nTitle: one", "subtitle"),
         (b"#TITLE:One\n#BPM:300\n: 0 4 5 one", "karaoke"),
         (b"word,start,end\none,1,2", "word timings"),
+        (b"one\ntwo\n\n(x2)\n\nthree", r"line 4: '\(x2\)' may repeat"),
+        (b"one\n\nx2", "line 3: 'x2' may repeat"),
         (b"one\ntwo\n(x2)", r"lyrics.txt line 3: '\(x2\)' may repeat one line or"),
         (
             b"[0:01]sea\n[0:02]mer\n[0:02]sky\n[0:03]ciel\n[0:03]sun\n[0:04]soleil\n[0:04]a\n[0:05]b",
@@ -152,6 +154,29 @@ def test_lrc_gives_what_is_sung_in_time_order(lrc, sung):
         ("Ann: a\nb\nBoth: c\nAnn: d\nListen: e", "a/b/c/d/Listen: e"),
         ("男：歌\n女：他说：海\n他说：天\n他说：天", "歌/他 说： 海/他 说： 天/他 说： 天"),
         ("Chorus: a\nb\n[Verse] c\n[Chorus]", "a/b/c/a/b"),
+        ("Music by Ann de Vries and Bo\na", "a"),
+        ("[Pre-Chorus]\na\n\n[Chorus]\nb\n\n[Prechorus]\n\n[Chorus]", "a/b/a/b"),
+        ("[Verse 1]\na\n\n[Bridge]\nb\n\n[Repeat Verse 1]\n[Bridge]\n[Verse 2]", "a/b/a/b"),
+        ("[Chorus 1]\na\n\n[Verse]\nb\n\n[Chorus]\n\n[Final Chorus]", "a/b/a/a"),
+        ("Chorus:\na\n\nb\n\n[Chorus 2 times]", "a/b/a/a"),
+        ("Chorus:\na\n\nb\n\nRepeat chorus twice\nc\nRepeat the chorus", "a/b/a/a/c/a"),
+        ("[Verse]\n\na\n\n[Chorus]\n\nb\n\n[Verse]\n\nc\n\n[Chorus]\n", "a/b/c/b"),
+        ("[Chorus]\n\na\n\n[Verse]\n\nb\n\n[Chorus x2]\n\nc", "a/b/c/c"),
+        ("[Chorus]\na\n\nb\n(Repeat chorus)\nc\n\n[Chorus]", "a/b/a/c/a"),
+        ("[Chorus]\na\n\nb\n(Repeat chorus)\na", "a/b/a"),
+        ("[Chorus]\nla la\nme\n\nb\n\n[Chorus]\n\nOh la la\nme", "la la/me/b/Oh la la/me"),
+        ("[Chorus]\n[Ann]\na\n\n[Verse]\nb\n\n[Chorus]", "a/b/a"),
+        ("[Instrumental]\na\n\n[Intro]\n\nb\n\n[Instrumental]\n\n[Intro]", "a/b"),
+        ("[Chorus x2: Ann]\na\nb\n[Verse: TWICE]\nc\n[Bridge] X2\nd", "a/b/a/b/c/d/d"),
+        ("a\nhold me (Repeat)\nb [repeat twice]", "a/hold me/hold me/b/b"),
+        ("1. a\nb\n\nRefrain:\nc\n\n2.\nd\n\nRefrain\n\n4) e", "a/b/c/d/c/e"),
+        ("1. a\n2. b", "1. a/2. b"),
+        ("Verse One\na\n\nVERSE II\nb\n\n3rd verse\nc", "a/b/c"),
+        ("[Am]walk on [G]to[C]day", "walk on today"),
+        (
+            "0:01 --> 0:02\n<i>(upbeat music)</i>\n(crowd cheering)\n(feel the music)",
+            "(feel the music)",
+        ),
         ("Written by: Ann\na\nWritten by Time\nb\nMusic: Bo", "a/Written by Time/b"),
     ],
 )
@@ -171,6 +196,8 @@ def test_repeats_are_written_out_and_labels_dropped(typed, sung):
             "4 x 4",
             "Chorus girl",
         ),
+        *("my BMW X5", "riding in the X6", "X5", "I told you (twice)", "Solo vi", "(sweet music)"),
+        *("Written by God in the stars", "WRITTEN BY GOD IN THE STARS", "21. Mai", "1.5 times"),
     ],
 )
 def test_sung_words_that_look_like_labels_stay(line):
@@ -206,3 +233,27 @@ def test_what_is_left_out_is_said(tmp_path):
         "Left out of a.lrc, singers' names: 'F:'.",
         "Left out of a.lrc, translations and copies on a line's time: '海'.",
     ]
+
+
+def said_of(text, folder):
+    said, path = [], folder / "a.txt"
+    path.write_text(text, "utf-8")
+    read_lyrics(path, said.append)
+    return [sentence for sentence in said if not sentence.startswith("Left out")]
+
+
+def test_each_repeat_is_said_and_so_is_one_that_names_nothing(tmp_path):
+    assert said_of("[Hook]\na x2\n\n(x3)\nb\n\n[Hook]\n[Repeat Verse 1]", tmp_path) == [
+        "Repeated in a.txt: 'line 2: a x2', 'line 4: (x3)', 'line 7: [Hook]'.",
+        "Found nothing to repeat in a.txt: 'line 8: [Repeat Verse 1]'.",
+    ]
+
+
+def test_subtitles_that_mostly_have_two_lines_may_hold_a_translation(tmp_path):
+    cues = "0:01 --> 0:02\nsea\n{}\n\n0:03 --> 0:04\nsky\n{}\n\n0:05 --> 0:06\noh"
+    assert said_of(cues.format("mer", "ciel"), tmp_path) == [
+        "Most cues of a.txt have a second line, taken as sung. "
+        "Delete any that is a translation: 'mer', 'ciel'."
+    ]
+    assert said_of(cues.format("mer", ""), tmp_path) == []
+    assert said_of(cues.format("海", "天"), tmp_path) == []
