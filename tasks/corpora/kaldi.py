@@ -13,10 +13,11 @@ from ..manifest import labels
 from ..manifest.corpus import Listing
 from . import pipes
 from .common import Row, folders_containing, make_listing, split_names
-from .kaldi_tables import Line, Table, add_labels, read_table, refuse
+from .kaldi_tables import Line, Table, add_labels, label_tables, read_table, refuse
 
 LAYOUT = "wav.scp and utt2lang, directly or in a folder for each split"
 _LANGUAGE_TAG = re.compile(r"\[([\w-]+)\]\s*(.*)")
+_SOUNDS = ("sil", "spn", "nsn", "unk")  # Kaldi's marks, which are also codes of small languages
 
 
 def fits(folder: Path) -> bool:
@@ -61,26 +62,22 @@ def _rows(folder: Path, root: Path, excluded: Counter[str], notes: list[str]) ->
     recordings = [row.pop("recording") for row in rows]
     excluded["recordings with no segments"] += len(scp.keys() - recordings)
     excluded["lines of text with no utterance"] += len(texts.keys() - {row["id"] for row in rows})
-    tables = add_labels(rows, recordings, folder, root, excluded)
+    tables = label_tables(folder, root, notes)
+    # ESPnet's multilingual recipes have no utt2lang, and start each text with a tag.
+    tags = {} if "language" in tables else _language_tags(texts)
     for row in rows:
-        if line := texts.get(row["id"]):
-            row["text"] = line.rest
-        if "language" in tables:
-            continue
-        # ESPnet's multilingual recipes have no utt2lang, and start each text with a tag.
-        if tagged := _LANGUAGE_TAG.fullmatch(row.get("text") or ""):
-            row["language"], row["text"] = tagged.groups()
+        if tagged := tags.get(row["id"]):
+            row["language"] = tagged[1]
         elif not tables.keys() - {"speaker", "gender"}:
             raise UserError(
                 f"{folder} has no utt2lang. Add it, with a line 'utterance language' for "
                 "each utterance."
             )
+    add_labels(rows, recordings, tables, excluded, notes)
+    for row in rows:
+        if line := texts.get(row["id"]):
+            row["text"] = tagged[2] if (tagged := tags.get(row["id"])) else line.rest
     place = folder.relative_to(root)
-    if "speaker" in tables and (repeated := _what_speakers_repeat(rows)):
-        rows = [row | {"speaker": None} for row in rows]
-        notes.append(
-            f"{place / tables['speaker'][0]} only repeats {repeated}, so it names no speakers."
-        )
     notes += [
         f"{place / file.name} is not read: spans come from segments, and speakers from utt2spk."
         for file in sorted([*folder.glob("*rttm"), *folder.glob("*stm")])
@@ -93,13 +90,21 @@ def _rows(folder: Path, root: Path, excluded: Counter[str], notes: list[str]) ->
     return rows
 
 
-def _what_speakers_repeat(rows: list[Row]) -> str | None:
-    """Kaldi's scripts need a utt2spk, so recipes without speakers fill it with something else."""
-    if all(row["speaker"] == row["id"] for row in rows):
-        return "the utterances' ids"
-    pairs = {(row["speaker"], row.get("language") or "") for row in rows}
-    is_copy = all(len({labels.standard(x) or x.casefold() for x in pair}) == 1 for pair in pairs)
-    return "the languages" if is_copy else None
+def _language_tags(texts: Table) -> dict[str, re.Match[str]]:
+    tags = {key: tag for key, line in texts.items() if (tag := _LANGUAGE_TAG.fullmatch(line.rest))}
+    names = {tag[1] for tag in tags.values()}
+    if languages := set(filter(_is_language, names)):
+        refuse(
+            [texts[key] for key, tag in tags.items() if tag[1] not in languages],
+            "These texts start with a tag that is no language, unlike the others",
+            "Put the language's tag first, or add a utt2lang.",
+        )
+    return tags
+
+
+def _is_language(tag: str) -> bool:
+    """ML-SUPERB has tags such as `org_jpn`."""
+    return tag.lower() not in _SOUNDS and any(map(labels.standard, [tag, tag.rpartition("_")[2]]))
 
 
 def _audio_paths(scp: Table, folder: Path, root: Path) -> dict[str, str]:
@@ -110,13 +115,14 @@ def _audio_paths(scp: Table, folder: Path, root: Path) -> dict[str, str]:
         pipes.NEXT_STEP,
     )
     base = pipes.recipe_folder(folder, (found.path for found in inputs.values()))
-    sides, paths = _sides(read_table(folder / "reco2file_and_channel", root)), {}
+    stated, paths = read_table(folder / "reco2file_and_channel", root), {}
+    sides = functools.cache(lambda: _sides(stated))  # beside mono files it may hold anything
     for key, found in inputs.items():
         path = str(base / expanduser(found.path))  # noqa: PTH111
         if found.side:
             path = _with_channel(path, found.side - 1)
-        elif key in sides and _has_choice(path, scp[key]):
-            path = audio.with_channel(path, sides[key])
+        elif key in stated and _has_choice(path, scp[key]):
+            path = audio.with_channel(path, sides()[key])
         paths[key] = path
     return paths
 
@@ -129,12 +135,10 @@ def _input(entry: str) -> pipes.Input | None:
 
 
 def _sides(table: Table) -> dict[str, int]:
-    """Each recording's channel. A table that gives them all the first is there only for scoring."""
+    """Each recording's channel."""
     names = {key: ["", *line.rest.split()][-1] for key, line in table.items()}
     first_number = 0 if "0" in names.values() else 1
     sides = {key: _channel(name, first_number) for key, name in names.items()}
-    if len(set(names.values())) < 2 and not any(sides.values()):
-        return {}
     refuse(
         [table[key] for key, side in sides.items() if side is None],
         "These lines do not end in a channel",
@@ -202,7 +206,7 @@ def _segment_rows(segments: Table, scp: Table, paths: dict[str, str]) -> list[Ro
     ]
     refuse(
         [segments[row["id"]] for row in rows if row["path"] is None],
-        "The last field of these segments is no channel of what wav.scp gives",
+        "These segments end in no channel of what wav.scp and reco2file_and_channel give",
         "Count channels from 0, or delete the field.",
     )
     return rows

@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import UserError
+from ..manifest.labels import standard
+from ..manifest.roles import find_roles
 from .common import Row, numbered_lines
 
 _COLUMNS = {"lang": "language", "lid": "language", "spk": "speaker"}
-_REQUIRED = ("speaker", "language")  # in this order, since a speaker may have a language
+_REQUIRED = ("speaker", "language")
+_PROSE = ("text", "lyrics", "words")
 _UNITS = ("utt", "spk", "reco", "wav")  # the finest first
 _NO_LABELS = re.compile(r"utt|reco|wav|dur\w*|len\w*|uniq|num_\w+|file_and_channel")
 
@@ -30,12 +32,15 @@ class _Labels(NamedTuple):
     """The label of each utterance, speaker or recording."""
 
 
-def read_table(path: Path, root: Path) -> Table:
+def read_table(path: Path, root: Path, may_repeat: bool = False) -> Table:
     """By each line's first word. A file that is not there is empty."""
     table: Table = {}
     for origin, line in numbered_lines(path, root) if path.is_file() else ():
-        key, *rest = line.split(maxsplit=1)
-        _add(table, key, Line("".join(rest).strip(), origin))
+        key, *others = line.split(maxsplit=1)
+        rest = "".join(others).strip()
+        if may_repeat and (earlier := table.pop(key, None)) and earlier.rest != rest:
+            rest = f"{earlier.rest} {rest}"
+        _add(table, key, Line(rest, origin))
     return table
 
 
@@ -46,28 +51,44 @@ def refuse(lines: list[Line], fault: str, next_step: str) -> None:
 
 
 def add_labels(
-    rows: list[Row], recordings: list[str], folder: Path, root: Path, excluded: Counter[str]
-) -> dict[str, list[str]]:
-    """Give each row a column for every table like `utt2lang`; return each column's tables."""
-    found = _label_tables(folder, root)
-    used = {}
-    for column in sorted(found, key=lambda column: (column != "speaker", column)):
+    rows: list[Row],
+    recordings: list[str],
+    found: dict[str, list[_Labels]],
+    excluded: Counter[str],
+    notes: list[str],
+) -> None:
+    """Give each row a column for every table like `utt2lang`."""
+    keys = [[("utt", row["id"]), ("reco", r)] for row, r in zip(rows, recordings, strict=True)]
+    voices = {t.file: [_label(own, [t]) for own in keys] for t in found.get("speaker", ())}
+    for own, *names in zip(keys, *voices.values(), strict=True):
+        own[1:1] = [("spk", name) for name in dict.fromkeys(names) if name]
+    for column in sorted(found, key=lambda column: (column != "language", column)):
         tables = sorted(found[column], key=lambda labels: _UNITS.index(labels.unit))
-        used[column] = [labels.file.name for labels in tables]
+        for labels in list(tables) if column == "speaker" else ():
+            if repeated := _what_speakers_repeat(voices[labels.file], rows):
+                tables.remove(labels)
+                notes.append(f"{labels.file} only repeats {repeated}, so it names no speakers.")
         name = f"{column}_" if rows and column in rows[0] else column
-        for row, recording in zip(rows, recordings, strict=True):
-            keys = {"utt": row["id"], "spk": row.get("speaker"), "reco": recording}
-            row[name] = _label(keys, tables)
-        if column in _REQUIRED:
+        for row, own in zip(rows, keys, strict=True):
+            row[name] = _label(own, tables)
+        if tables and column in _REQUIRED:
             refuse(
                 [Line(row["id"], row["origin"]) for row in rows if row[name] is None],
-                f"These utterances are not in {' or '.join(used[column])}",
+                f"These utterances are not in {' or '.join(t.file.name for t in tables)}",
                 "Add them there, or delete them here.",
             )
     known = {*recordings, *(row["id"] for row in rows)}
     for labels in [labels for labels in found.get("language", ()) if labels.unit == "utt"][:1]:
         excluded["utterances of utt2lang with no audio"] += len(labels.table.keys() - known)
-    return used
+
+
+def _what_speakers_repeat(speakers: list[str | None], rows: list[Row]) -> str | None:
+    """Kaldi's scripts need a utt2spk, so recipes without speakers fill it with something else."""
+    if speakers == [row["id"] for row in rows]:
+        return "the utterances' ids"
+    pairs = set(zip(speakers, (row.get("language") for row in rows), strict=True))
+    is_copy = all(len({x and (standard(x) or x.casefold()) for x in pair}) == 1 for pair in pairs)
+    return "the languages" if is_copy else None
 
 
 def _add(table: Table, key: str, line: Line) -> None:
@@ -78,7 +99,8 @@ def _add(table: Table, key: str, line: Line) -> None:
     table[key] = line
 
 
-def _label_tables(folder: Path, root: Path) -> dict[str, list[_Labels]]:
+def label_tables(folder: Path, root: Path, notes: list[str]) -> dict[str, list[_Labels]]:
+    """By the column that they give. A fault stops the run if that column has a role."""
     found = defaultdict(list)
     for file in sorted(folder.glob("*2*"), reverse=True):  # utt2spk before spk2utt
         unit, _, label = file.name.partition("2")
@@ -87,10 +109,21 @@ def _label_tables(folder: Path, root: Path) -> dict[str, list[_Labels]]:
         if unit not in _UNITS or not label.isidentifier() or _NO_LABELS.fullmatch(label):
             continue
         column = _COLUMNS.get(label, label)
-        # Recipes keep all sorts of things under such names, and only single labels are of use.
-        with suppress(*[] if column in _REQUIRED else [UserError]):
-            if table := _read_labels(file, root, is_inverse):
-                found[column].append(_Labels(file, unit.replace("wav", "reco"), table))
+        is_strict = column not in _PROSE and bool(find_roles([column], {}))
+        name = file.relative_to(root)
+        try:
+            table = (
+                _read_labels(file, root, is_inverse)
+                if is_strict
+                else read_table(file, root, may_repeat=True)
+            )
+        except UserError as error:
+            if is_strict:
+                raise
+            notes.append(f"{name} is not read: {error}")
+            continue
+        if table:
+            found[column].append(_Labels(name, unit.replace("wav", "reco"), table))
     return found
 
 
@@ -110,11 +143,11 @@ def _read_labels(file: Path, root: Path, is_inverse: bool) -> Table:
     return inverse
 
 
-def _label(keys: dict[str, str | None], tables: list[_Labels]) -> str | None:
+def _label(keys: list[tuple[str, str]], tables: list[_Labels]) -> str | None:
     """That of the finest unit that has one. A table of utterances may list recordings instead."""
-    for unit, key in keys.items():
+    for unit, key in keys:
         own = (labels for labels in tables if labels.unit in (unit, unit.replace("reco", "utt")))
-        if lines := [labels.table[key] for labels in own if key in labels.table and key]:
+        if lines := [labels.table[key] for labels in own if key in labels.table]:
             for other in (line for line in lines if line.rest != lines[0].rest):
                 raise UserError(
                     f"{lines[0].origin} labels '{key}' as {lines[0].rest}, but {other.origin} as "

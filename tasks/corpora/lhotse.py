@@ -57,16 +57,19 @@ def read(path: Path, files: Path) -> Listing:
 
 
 def _choose(found: list[Manifest], named: Manifest | None) -> tuple[list[Manifest], list[Manifest]]:
-    """What to read, and the supervisions that are passed over because their split has cuts."""
+    """What to read, and the supervisions that are passed over because cuts stand for them."""
     supervisions = [manifest for manifest in found if manifest.kind == "supervisions"]
     if named:
         own = [manifest for manifest in supervisions if manifest.stem == named.stem]
         return own if named.kind == "recordings" else [named], []
     cuts = [manifest for manifest in found if manifest.kind == "cuts"]
-    with_cuts = {split_in_name(manifest.part) for manifest in cuts}
-    if with_cuts == {None}:
-        return cuts, supervisions
-    unread = [m for m in supervisions if cuts and split_in_name(m.part) in (*with_cuts, None)]
+    has_splits = any(split_in_name(manifest.part) for manifest in cuts)
+
+    def stands_for(cut: Manifest, other: Manifest) -> bool:
+        is_of_split = not has_splits or split_in_name(other.part) in (split_in_name(cut.part), None)
+        return is_of_split and (cut.words <= other.words or other.words <= cut.words)
+
+    unread = [m for m in supervisions if any(stands_for(cut, m) for cut in cuts)]
     return cuts + [manifest for manifest in supervisions if manifest not in unread], unread
 
 

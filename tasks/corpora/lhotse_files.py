@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ... import UserError
-from ..manifest.spelling import split_in_name
+from ..manifest.spelling import SPLIT_OF_WORD, split_in_name
 from .common import subfolders
 
 Record = dict[str, Any]
@@ -34,6 +34,11 @@ class Manifest(NamedTuple):
     def stem(self) -> tuple[Path, str]:
         """What the recordings and supervisions that were written together have in common."""
         return self.file.parent, re.sub(rf"{'|'.join(_MARKS)}|{_SUFFIX}", "", self.file.name)
+
+    @property
+    def words(self) -> set[str]:
+        """What the name says beside the kind and the split: `cv`, `de` for `cv-de_cuts_train`."""
+        return set(re.findall(r"[^\W_]+", self.stem[1].lower())) - SPLIT_OF_WORD.keys()
 
 
 def manifests_in(folder: Path) -> list[Manifest]:

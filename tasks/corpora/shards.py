@@ -72,6 +72,10 @@ def _members(path: Path) -> Iterator[tuple[str, str, bytes]]:
                 named = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]+)", member.name)
                 if named and member.isfile() and (content := members.extractfile(member)):
                     yield named[1].removeprefix("./"), named[2], content.read()
+            # tarfile ends quietly at any block that is no header. Only zeros may follow that one.
+            rest = members.fileobj.read(_MAX_FIELD_BYTES)
+            if len(rest) < tarfile.BLOCKSIZE or any(rest):
+                raise tarfile.ReadError("its members are not followed by tar's end blocks alone")
     except (tarfile.TarError, zlib.error, EOFError) as error:
         raise UserError(f"The archive {path} is damaged ({error}). Copy it again.") from error
 
@@ -80,10 +84,19 @@ def _cells(field: str, content: bytes, origin: str) -> dict[str, str]:
     if field.endswith("json"):
         try:
             found = json.loads(content)
+            return _flat(found, "" if isinstance(found, dict) else field.partition(".")[0])
         except (ValueError, RecursionError) as error:
             raise UserError(f"{origin} is not JSON ({error}). Write the shard again.") from error
-        items = found.items() if isinstance(found, dict) else [(field.partition(".")[0], found)]
-        return {name: str(cell) for name, cell in items if isinstance(cell, str | int | float)}
     with suppress(UnicodeDecodeError):  # features and pictures are no cells
         return {_COLUMNS.get(field, field.removesuffix(".txt")): content.decode("utf-8-sig")}
     return {}
+
+
+def _flat(value: Any, name: str) -> dict[str, str]:
+    """Plain values under names such as `meta.speaker`. A list of one stands for its item."""
+    if isinstance(value, dict):
+        inner = (_flat(item, f"{name}.{key}" if name else key) for key, item in value.items())
+        return {column: cell for cells in inner for column, cell in cells.items()}
+    if isinstance(value, list) and len(value) == 1:
+        return _flat(value[0], name)
+    return {name: str(value)} if isinstance(value, str | int | float) else {}

@@ -65,12 +65,20 @@ def test_the_fifth_field_of_segments_is_the_channel(kaldi):
         ("a call A; b call B", (LEFT, RIGHT)),
         ("a call 2; b call 1", (RIGHT, LEFT)),
         ("a call 0; b call 1", (LEFT, RIGHT)),
-        ("a a A; b b A", (MIX, MIX)),
+        ("a a A; b b A", (LEFT, LEFT)),
+        ("a a 1; b b 1", (LEFT, LEFT)),
     ],
 )
-def test_reco2file_and_channel_picks_where_it_tells_sides_apart(kaldi, table, waves):
+def test_reco2file_and_channel_picks_the_channel(kaldi, table, waves):
     tables = {"scp": "a call.wav; b call.wav", "utt2lang": "a en; b fr"}
     assert_heard(kaldi(**tables, reco2file_and_channel=table), *waves)
+
+
+@pytest.mark.parametrize("channel", ["A", "B", "mono"])
+def test_a_file_with_one_channel_offers_no_choice(kaldi, source, channel):
+    path = write_audio(source / "a.wav", LEFT)
+    corpus = kaldi(scp="a a.wav", utt2lang="a en", reco2file_and_channel=f"a a {channel}")
+    assert corpus.clips["path"].to_list() == [str(path)]
 
 
 SEGMENTED = {"scp": "r1 a.wav; r2 b.wav", "segments": "a r1 0 1; b r1 1 2; c r2 0 1"}
@@ -104,6 +112,55 @@ def test_a_utt2spk_that_only_fills_the_place_names_no_speakers(kaldi, utt2spk):
     corpus = kaldi(**SEGMENTED, utt2lang="a en; b en; c fr", utt2spk=utt2spk)
     assert corpus.clips["speaker"].is_null().all()
     assert corpus.notes[0].startswith("utt2spk only repeats the ")
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [
+        {"utt2spk": "a a; b b; c c", "spk2utt": "a a; b b; c c", "spk2lang": "a en; b en; c fr"},
+        {"utt2spk": "a en; b en; c fr", "utt2lang": "r1 en; r2 fr"},
+        {"utt2spk": "a eng; b eng; c fra", "text": "a [eng] x; b [eng] y; c [fra] z"},
+    ],
+)
+@pytest.mark.parametrize("real", [{"utt2speaker": SPEAKERS}, {"reco2spk": "r1 ann; r2 bo"}])
+def test_real_speakers_are_read_beside_a_filler(kaldi, filler, real):
+    clips = kaldi(**SEGMENTED, **filler, **real, spk2gender="ann f; bo m").clips
+    rows = [("eng", "ann", "f"), ("eng", "ann", "f"), ("fra", "bo", "m")]
+    assert clips.select("language", "speaker", "gender").rows() == rows
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"utt2split": "a train; b train; c test; c test"}, "utt2split line 4 repeats 'c'"),
+        ({"reco2set": "r1 train; r2 test set"}, "reco2set line 2: test set"),
+        ({"utt2talker": "a ann; a ann; b ann; c Bo Li"}, "columns.speaker=talker"),
+    ],
+)
+def test_one_bad_line_does_not_hide_a_table_that_matters(kaldi, table, message):
+    with pytest.raises(UserError, match=message):
+        kaldi(**SEGMENTED, utt2lang="r1 en; r2 fr", **table)
+
+
+def test_tables_without_a_role_are_read_or_else_named(kaldi, source):
+    (source / "utt2vector").write_bytes(b"a \0B\xff\xfe\x80")
+    tables = {"spk2accent": "ann New York; bo Lyon; bo Lyon; bo Paris", "utt2text": "a oh no"}
+    corpus = kaldi(**SEGMENTED, utt2lang="r1 en; r2 fr", utt2spk=SPEAKERS, **tables)
+    assert corpus.clips["accent"].to_list() == ["New York", "New York", "Lyon Paris"]
+    assert corpus.clips["text"].to_list() == ["oh no", None, None]
+    assert corpus.notes[0].startswith("utt2vector is not read")
+
+
+@pytest.mark.parametrize("tag", ["noise", "no_speech", "sil"])
+def test_a_tag_that_is_no_language_is_named(kaldi, tag):
+    with pytest.raises(UserError, match=rf"text line 2: \[{tag}\] bonjour"):
+        kaldi(**SEGMENTED, text=f"a [eng] x; b [{tag}] bonjour; c [fra] z")
+
+
+@pytest.mark.parametrize("tags", [["eng", "org_jpn", "fra"], ["north", "north", "south"]])
+def test_tags_of_one_kind_are_the_classes(kaldi, tags):
+    text = "a [{}] x; b [{}] y; c [{}] z".format(*tags)
+    assert kaldi(**SEGMENTED, text=text).clips["language"].to_list() == tags
 
 
 def test_other_kaldi_tables_are_kept_or_named(kaldi):
@@ -210,6 +267,20 @@ def test_cuts_stand_in_for_the_supervisions_of_their_split_only(source):
         open_corpus(str(source))
 
 
+@pytest.mark.parametrize(
+    ("cuts", "ids"),
+    [("cv-de_cuts_train", ["cut", "fr"]), ("cv_cuts_train", ["cut"]), ("cuts", ["cut"])],
+)
+def test_cuts_stand_in_for_the_supervisions_of_their_prefix_only(source, cuts, ids):
+    for code in ("de", "fr"):
+        write_records(source / f"cv-{code}_recordings_train.jsonl", recording(**{code: [0]}))
+        own = supervision(code, language=code)
+        write_records(source / f"cv-{code}_supervisions_train.jsonl", own)
+    cut = {"id": "cut", "start": 0, "duration": 1, "channel": 0, "custom": {"language": "de"}}
+    write_records(source / f"{cuts}.jsonl", cut | {"recording": recording(de=[0])})
+    assert open_corpus(str(source)).clips["id"].to_list() == ids
+
+
 def write_shard(path, members):
     path.parent.mkdir(exist_ok=True)
     with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as shard:
@@ -236,6 +307,30 @@ def test_webdataset_shards(source, tmp_path, pattern):
     shards[1].write_bytes(shards[1].read_bytes()[:20_000])
     with pytest.raises(UserError, match="is damaged"):
         open_corpus(str(source))
+
+
+def three_samples(tmp_path, **fields):
+    wav = write_audio(tmp_path / "a.wav", LEFT).read_bytes()
+    sample = {"wav": wav, "json": json.dumps({"language": "en"} | fields).encode()}
+    members = {f"{key}.{field}": sample[field] for key in "abc" for field in sample}
+    return write_shard(tmp_path / "shard-0.tar", members)
+
+
+@pytest.mark.parametrize("meta", [{"speaker": "ann"}, [{"speaker": "ann"}], {"speaker": ["ann"]}])
+def test_a_nested_field_is_a_column(tmp_path, meta):
+    with pytest.raises(UserError, match=r"columns\.speaker=meta\.speaker"):
+        open_corpus(str(three_samples(tmp_path, meta=meta)))
+
+
+@pytest.mark.parametrize("fault", ["cut", "cut in a header", "bad header", "joined"])
+def test_a_shard_must_end_in_its_end_blocks(tmp_path, fault):
+    shard = three_samples(tmp_path)
+    with tarfile.open(shard) as members:
+        whole, last = shard.read_bytes(), members.getmember("c.wav").offset
+    spoilt = {"cut": whole[:last], "cut in a header": whole[: last + 99], "joined": whole * 2}
+    shard.write_bytes(spoilt.get(fault, whole[:last] + b"?" + whole[last + 1 :]))
+    with pytest.raises(UserError, match="is damaged"):
+        open_corpus(str(shard))
 
 
 def test_a_plain_archive_is_called_one(source):
