@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ... import UserError, upstreams
 from ..._utils.progress import say
+from ..._utils.wording import some
 from ...upstreams.registry import expand
 from ..config.keys import KEYS, Config
 from ..config.resolution import MeaninglessError, check_keys, resolve
@@ -16,7 +17,7 @@ from ..config.schema import Role
 from ..config.settings import Inherited, Settings, is_inherited
 from ..config.unused import check_used
 from ..runs.identity import request_key
-from .rules import Rule, matches, take_fusions, take_rules, to_rule, values_of
+from .rules import Rule, is_named, matches, take_fusions, take_rules, to_rule, values_of
 
 MAX_CELLS = 10_000
 MAX_COMPARISONS = 200_000
@@ -46,12 +47,16 @@ def expand_grid(settings: Settings) -> Grid:
     select = settings.pop("select", None)
     # A file whose includes name all the upstreams has no grid beside them.
     entries = [{}, *includes] if "upstream" in settings or not includes else includes
+    replaced = sorted(settings.keys() & set().union(*entries))
+    given = _axes({key: settings[key] for key in replaced if not is_inherited(settings[key])})
+    grid = Grid()
+    entries = list(_narrowed(entries, given, grid.left_out))
     parts = _cells(settings, entries, select)
     cells = [cell for part in parts for cell in part]
     _check_rules_fit(len(cells), [*excludes, *(rule for rules in fusions for rule in rules)])
 
-    grid, varying, kept, seen, matched = Grid(), _varying(cells), [], set(), set()
-    shared, own = [], defaultdict(list)
+    varying, kept, seen, matched = _varying(cells), [], set(), set()
+    shared, own, excluded = [], defaultdict(list), []
     for number, cell in ((n, cell) for n, part in enumerate(parts) for cell in part):
         try:
             config, reason = resolve(cell), None
@@ -60,10 +65,12 @@ def expand_grid(settings: Settings) -> Grid:
         label = _label(cell | {"upstream": config.upstream} if config else cell, varying)
         if matching := {n for n, rule in enumerate(excludes) if matches(rule, config, cell)}:
             matched, reason = matched | matching, reason or "It matches an exclude rule."
+            excluded.append(cell)
         elif config:
             kept.append(_Kept(cell, config, request_key(config, label)))
-            shared.append(({k: v for k, v in cell.items() if k not in entries[number]}, config))
-            own[number].append(({key: cell[key] for key in entries[number]}, config))
+            its = {k: cell[k] for k in entries[number] if cell[k] not in given.get(k, ())}
+            shared.append(({k: v for k, v in cell.items() if k not in its}, config))
+            own[number].append((its, config))
             if kept[-1].key in seen:
                 reason = "It is the same run as another cell."
             else:
@@ -76,10 +83,46 @@ def expand_grid(settings: Settings) -> Grid:
         raise UserError.listing("No cell is left to run", reasons, "Change the grid.")
     for uses in (shared, *own.values()):
         check_used(uses)
+    _check_reached(given, [*(cell.typed for cell in kept), *excluded])
     for rule in (rule for number, rule in enumerate(excludes) if number not in matched):
         _unused(rule, f"The exclude rule {rule} matches no cell.")
     grid.fusions = [members for rules in fusions for members in _members(kept, rules, settings)]
     return grid
+
+
+def _narrowed(
+    entries: list[Settings], given: Rule, left_out: list[dict[str, str]]
+) -> Iterator[Settings]:
+    """The entries, with only those inherited values that the user also gave.
+
+    Their upstreams stay, since these are the baselines that the user's are set beside.
+    """
+    for number, entry in enumerate(entries, all(entries)):
+        narrowed = {}
+        for key in (key for key in given if key != "upstream" and is_inherited(entry.get(key))):
+            listed = _axes({key: entry[key]})[key]
+            if given[key] == [None]:  # which takes the key back
+                narrowed[key] = None
+                continue
+            narrowed[key] = [value for value in given[key] if is_named(value, listed)]
+            if lost := [str(value) for value in listed if not is_named(value, given[key])]:
+                cell = f"{key}={','.join(lost)} of entry {number} under include"
+                left_out.append({"cell": cell, "reason": f"Another {key} was given."})
+        if [] not in narrowed.values():
+            yield entry | narrowed
+
+
+def _check_reached(given: Rule, cells: list[Settings]) -> None:
+    """Each of the user's values must be in a cell, although entries set the same key."""
+    for key, values in given.items():
+        reached = dict.fromkeys(str(cell[key]) for cell in cells if cell.get(key))
+        for value in (value for value in values if value and str(value) not in reached):
+            raise UserError(
+                f"{key}={value} reaches no cell that runs: entries under include set their own "
+                f"{key}, and no other cell can take it. Leave it out, or write a grid with it."
+            )
+        if others := [value for value in reached if value not in map(str, values)]:
+            say(f"Entries under include keep their own {key}: {some(others)}.")
 
 
 def _unused(value: object, fault: str) -> None:
@@ -104,11 +147,6 @@ def _cells(settings: Settings, entries: list[Settings], select: str | None) -> l
     for name, key in (item for entry in entries for item in check_keys(entry).items()):
         if key.role in (Role.LOCAL, Role.PRIVATE):
             raise UserError(f"{name} holds for the whole sweep. Move it out of include.")
-    for key in sorted(settings.keys() & set().union(*entries)) if all(entries) else ():
-        if all(key in entry for entry in entries) and settings[key] is not None:
-            _unused(settings[key], f"{key} is not used: each entry under include sets its own.")
-        else:
-            say(f"{key} does not apply to the entries under include that set their own.")
     grids, size = [], 0
     for entry in entries:
         grids.append(_axes(settings | entry))

@@ -76,9 +76,6 @@ def matches(rule: Rule, config: Config | None, typed: Settings) -> bool:
     """
     upstream = config.upstream if config else typed.get("upstream")
 
-    def is_named(value: object, listed: list) -> bool:
-        return _comparable(value) in map(_comparable, listed)
-
     def is_listed(key: str, listed: list) -> bool:
         if key == "upstream" and upstream:
             sources, own = expand(*filter(None, listed)), {upstream, upstream.rpartition("#")[0]}
@@ -90,6 +87,10 @@ def matches(rule: Rule, config: Config | None, typed: Settings) -> bool:
         return is_named(value, listed)
 
     return all(is_listed(key, listed) for key, listed in rule.items())
+
+
+def is_named(value: object, listed: list) -> bool:
+    return _comparable(value) in map(_comparable, listed)
 
 
 def _value_in(config: Config | None, name: str) -> object:

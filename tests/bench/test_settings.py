@@ -234,7 +234,7 @@ def test_in_a_grid_a_key_must_apply_to_a_cell_that_runs():
     ]:
         with pytest.raises(UserError, match=message):
             grid(keys)
-    with pytest.raises(UserError, match="head is not used: each entry under include"):
+    with pytest.raises(UserError, match="head=ivector of entry 1 under include: Another head"):
         expand_grid(gather(["low-resource-table1", "data=corpus.csv", "head=ecapa"], {}))
     assert [c.upstream for c in grid("upstream=fbank,mfcc", "exclude.upstream=MFCC")] == ["fbank"]
     rules = file("seed: [1, 2]\nexclude: [{seed: 2, head: linear}]")
