@@ -40,7 +40,15 @@ def gather(
             if from_files.get(key, value) != value and not is_inherited(from_files[key]):
                 say(f"{path} replaces the {key} of an earlier file.")
         from_files |= own
-    if any(isinstance(from_files.get(key), list) for key in typed):
+    # Marked as inherited, the values of an entry under `include` yield to the typed ones.
+    entries = from_files.get("include")
+    listed = entries if isinstance(entries, list) else []
+    places = [(from_files, f"include.{key}") for key in typed]
+    places += [(entry, key) for entry in listed if isinstance(entry, dict) for key in typed]
+    outranked = [(holder, key) for holder, key in places if key in holder]
+    for holder, key in outranked:
+        holder[key] = inherited(holder[key])
+    if outranked or any(isinstance(from_files.get(key), list) for key in typed):
         # A file's rules were written for its own grid, and may match nothing in this one.
         rules = [key for key in from_files if key.partition(".")[0] in ("exclude", "fuse")]
         from_files |= {key: inherited(from_files[key]) for key in rules}

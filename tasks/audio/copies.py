@@ -15,8 +15,9 @@ import polars as pl
 from ..._utils.threads import map_ahead, num_cores
 from . import SAMPLE_RATE, read
 from .sketch import FRAME_SECONDS, Sketch
+from .sound import FRAME_SAMPLES
 
-_FRAME_SAMPLES = round(FRAME_SECONDS * SAMPLE_RATE)
+_HOP_SAMPLES = round(FRAME_SECONDS * SAMPLE_RATE)
 # A group is a peak and three of the next five, or of the next six on the side that is not kept.
 _INDEX_FAN, _SEARCH_FAN, _MAX_GROUP_FRAMES, _TIME_STEP_FRAMES = 5, 6, 100, 4
 _POSITION_BITS = np.uint64(30)
@@ -29,7 +30,8 @@ _STRETCH_PEAKS, _MIN_AGREEMENT, _MIN_SHARED_PEAKS, _WHOLE_SHARE = 15, 0.25, 5, 0
 _MIN_COMPARED_SAMPLES, _COMPARED_SAMPLES = SAMPLE_RATE // 2, 3 * SAMPLE_RATE
 _SEGMENT_SAMPLES = 512
 _COMPARED_BINS = slice(6, 64)  # 190 to 2,000 Hz, where every codec keeps the wave's shape
-_MIN_COHERENCE, _MIN_UNSTEADINESS = 0.4, 0.7
+_MIN_COHERENCE, _MIN_SHARED_POWER = 0.4, 0.7
+_MIN_UNSTEADINESS, _TONE_BINS, _MIN_ASIDE = 0.7, 3, 0.005
 
 
 class File(NamedTuple):
@@ -75,7 +77,9 @@ def find_copies(files: Sequence[File], originals: Sequence[File]) -> list[Copy]:
 
 
 def _likeliest(tables: list[pl.DataFrame], budgets: np.ndarray) -> pl.DataFrame:
-    table = pl.concat(tables).sort("file", "votes", "other", descending=[False, True, False])
+    table = pl.concat(tables).sort(
+        "file", "votes", "other", "shift", descending=[False, True, False, False]
+    )
     # A single vote is mostly chance, and is worth a look only among the first few.
     budget = pl.when(votes=1).then(_MIN_CANDIDATES).otherwise(pl.Series(budgets[table["file"]]))
     return table.filter(pl.int_range(pl.len()).over("file") < budget)
@@ -123,7 +127,7 @@ def _sorted_groups(peaks: _Peaks, fan: int) -> np.ndarray:
 
 
 def _votes(own: _Peaks, index: np.ndarray, others: _Peaks) -> pl.DataFrame:
-    """For each two files that share groups: the shift in frames that most of those agree on."""
+    """For each two files that share groups: the shifts in frames on which those agree."""
     groups, mask = _sorted_groups(others, _SEARCH_FAN), (np.uint64(1) << _POSITION_BITS) - 1
     first = np.searchsorted(index, groups & ~mask).clip(max=len(index) - 1)
     groups, first = (part[index[first] ^ groups <= mask] for part in (groups, first))
@@ -141,38 +145,51 @@ def _votes(own: _Peaks, index: np.ndarray, others: _Peaks) -> pl.DataFrame:
         )
         for half in (0, 2)
     )
-    found = pl.concat(rounds).drop("step").sort("file", "other", "votes", "shift")
-    return found.unique(["file", "other"], keep="last")
+    found = pl.concat(rounds).drop("step").sort("file", "other", "shift")
+    steps = pl.col("shift").diff().over("file", "other")
+    found = found.with_columns(place=(steps > 4).fill_null(True).cum_sum())
+    return found.sort("place", "votes", "shift").unique("place", keep="last").drop("place")
 
 
 def _shared_stretch(
     file: File, peaks: np.ndarray, original: File, shift_frames: int
 ) -> tuple[Copy, int, int] | None:
     """The copy that the peaks suggest, and the samples of it in which to compare the waves."""
-    shift = shift_frames * _FRAME_SAMPLES
+    shift = shift_frames * _HOP_SAMPLES
     first, last = max(0, -shift), min(file.sketch.num_samples, original.sketch.num_samples - shift)
-    peaks = peaks[slice(*np.searchsorted(peaks, [n // _FRAME_SAMPLES << 8 for n in (first, last)]))]
+    peaks = peaks[slice(*np.searchsorted(peaks, [n // _HOP_SAMPLES << 8 for n in (first, last)]))]
     agrees = _agreement(peaks + (shift_frames << 8), original.sketch.peaks())
     start, end = _longest_stretch(agrees) if agrees.sum() >= _MIN_SHARED_PEAKS else (0, 0)
-    places = ((peaks[start:end][agrees[start:end]] >> 8) * np.int64(_FRAME_SAMPLES)).tolist()
+    places = ((peaks[start:end][agrees[start:end]] >> 8) * np.int64(_HOP_SAMPLES)).tolist()
     if len(places) < _MIN_SHARED_PEAKS:
         return None
     # Where nearly all that both files have agrees, so do its quiet ends, which have no peaks.
     if end - start < _WHOLE_SHARE * len(peaks):
-        first, last = max(first, places[0]), min(last, places[-1] + 4 * _FRAME_SAMPLES)
-    at = max(
-        first, min(places[len(places) // 2] - _COMPARED_SAMPLES // 2, last - _COMPARED_SAMPLES)
-    )
+        first, last = max(first, places[0]), min(last, places[-1] + 4 * _HOP_SAMPLES)
+    at = _loudest_start(file.sketch.levels(), first, last)
     return Copy(file.path, original.path, first, last, shift), at, min(last, at + _COMPARED_SAMPLES)
+
+
+def _loudest_start(levels: np.ndarray, first: int, last: int) -> int:
+    """In a pause, two voices over one piece of music would be the same."""
+    size = _COMPARED_SAMPLES // FRAME_SAMPLES
+    energy = np.cumsum(levels[first // FRAME_SAMPLES : last // FRAME_SAMPLES] ** 2)
+    windows = energy[size:] - energy[:-size]
+    return first + (int(windows.argmax()) * FRAME_SAMPLES if len(windows) else 0)
 
 
 def _confirmed(stretch: tuple[Copy, int, int]) -> Copy | None:
     copy, start, end = stretch
     if end - start < _MIN_COMPARED_SAMPLES:
         return None
-    waves = read(copy.path, start, end), read(copy.original, start + copy.shift, end + copy.shift)
-    lag, coherence = compare(*waves)
-    is_copy = coherence >= _MIN_COHERENCE and _unsteadiness(waves[0]) >= _MIN_UNSTEADINESS
+    wave = read(copy.path, start, end)
+    lag, by_bin = coherence(wave, read(copy.original, start + copy.shift, end + copy.shift))
+    power = np.abs(_spectra(wave)) ** 2 + 1e-30
+    is_copy = (
+        np.median(by_bin) >= _MIN_COHERENCE
+        and np.average(by_bin, weights=power.mean(axis=0)) >= _MIN_SHARED_POWER
+        and not _is_tone_or_noise(power)
+    )
     return copy._replace(shift=copy.shift + lag) if is_copy else None
 
 
@@ -191,12 +208,12 @@ def _longest_stretch(agrees: np.ndarray) -> tuple[int, int]:
     return max(stretches, key=lambda stretch: stretch[1] - stretch[0], default=(0, 0))
 
 
-def compare(wave: np.ndarray, other: np.ndarray) -> tuple[int, float]:
-    """How many samples `other` lags, and the waves' median coherence at that lag.
+def coherence(wave: np.ndarray, other: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many samples `other` lags, and the waves' coherence in each bin at that lag.
 
     It is near 1 if one is the other through any filter, and near 0 for two readings of one text.
     """
-    reach, size = 2 * _FRAME_SAMPLES, 1 << (len(wave) + _SEGMENT_SAMPLES).bit_length()
+    reach, size = 2 * _HOP_SAMPLES, 1 << (len(wave) + _SEGMENT_SAMPLES).bit_length()
     cross = np.fft.rfft(other, size) * np.fft.rfft(wave, size).conj()
     correlation = np.fft.irfft(cross / (np.abs(cross) ** 0.5 + 1e-12))
     lag = int(np.abs(np.roll(correlation, reach)[: 2 * reach + 1]).argmax()) - reach
@@ -204,13 +221,14 @@ def compare(wave: np.ndarray, other: np.ndarray) -> tuple[int, float]:
     powers = [(np.abs(spectra) ** 2).mean(axis=0) for spectra in (a, b)]
     # The floor keeps the bins around a tone, which hold only its leakage, from counting.
     one, two = (power + 1e-5 * power.max() + 1e-30 for power in powers)
-    return lag, float(np.median(np.abs((a * b.conj()).mean(axis=0)) ** 2 / one / two))
+    return lag, np.abs((a * b.conj()).mean(axis=0)) ** 2 / one / two
 
 
-def _unsteadiness(wave: np.ndarray) -> float:
-    """How much each bin's power varies in time: 0 for a tone, and 0.58 for steady noise."""
-    power = np.abs(_spectra(wave)) ** 2 + 1e-30
-    return float(np.log(power.mean(axis=0)).mean() - np.log(power).mean())
+def _is_tone_or_noise(power: np.ndarray) -> bool:
+    """`power` is `(segments, bins)`. The tone may glide, or come and go."""
+    unsteadiness = np.log(power.mean(axis=0)).mean() - np.log(power).mean()  # 0.58 for noise
+    is_aside = np.abs(np.arange(power.shape[1]) - power.argmax(axis=1)[:, None]) > _TONE_BINS
+    return unsteadiness < _MIN_UNSTEADINESS or power[is_aside].sum() < _MIN_ASIDE * power.sum()
 
 
 def _spectra(wave: np.ndarray) -> np.ndarray:

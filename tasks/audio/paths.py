@@ -9,18 +9,18 @@ from ..._utils.files import stamp
 
 T = TypeVar("T")
 
-_MARK = "#channel="
+CHANNEL_MARK = "#channel="
 _MAX_DIGITS = 9
 _FILES_REMEMBERED = 1 << 14
 
 
 def with_channel(path: str, channel: int) -> str:
     """The path of one channel of a file, in place of any that `path` names."""
-    return f"{file_of(path)}{_MARK}{channel}"
+    return f"{file_of(path)}{CHANNEL_MARK}{channel}"
 
 
 def split_channel(path: str) -> tuple[str, int | None]:
-    file, mark, channel = path.rpartition(_MARK)
+    file, mark, channel = path.rpartition(CHANNEL_MARK)
     if mark and channel.isdecimal() and len(channel) <= _MAX_DIGITS:
         return file, int(channel)
     return path, None

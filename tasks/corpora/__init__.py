@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ... import UserError
 from ..manifest.corpus import Corpus, to_corpus
-from ..manifest.roles import Choices, check_choices_are_met, parse_choices
+from ..manifest.lookalikes import UnsettledError
+from ..manifest.roles import NONE, SPAN, Choices, check_choices_are_met, parse_choices
 from . import layouts, output
 from .output import default_files_folder
 
@@ -25,13 +26,30 @@ def open_corpus(
 
 
 def open_corpora(sources: Sequence[str], columns: Choices) -> dict[str, Corpus]:
-    """By source. Each of the `columns` that the user chose must be in one of them."""
-    parse_choices(columns)
-    corpora = {source: open_corpus(source, columns=columns) for source in dict.fromkeys(sources)}
-    check_choices_are_met(
-        columns, [name for corpus in corpora.values() for name in corpus.headings]
-    )
+    """By source. Each of the `columns` that the user chose must be in one of them.
+
+    A `none` that answers a question about a further corpus takes no column from the first.
+    """
+    declined = {role for role, name in parse_choices(columns).items() if name.lower() == NONE}
+    chosen = {role: name for role, name in columns.items() if role not in declined}
+    first, *further = dict.fromkeys(sources)
+    corpora = {source: _open_settled(source, chosen, declined) for source in further}
+    answers = {role for corpus in corpora.values() for role in corpus.declined}
+    own = chosen | dict.fromkeys(declined - answers, NONE)
+    corpora[first] = _open_settled(first, own, declined)
+    check_choices_are_met(chosen, [name for corpus in corpora.values() for name in corpus.headings])
     return corpora
+
+
+def _open_settled(source: str, columns: Choices, declined: set[str]) -> Corpus:
+    """Decline those roles only as far as the corpus would otherwise stop."""
+    try:
+        return open_corpus(source, columns=columns)
+    except UnsettledError as error:
+        asked = {*error.roles, *(SPAN if {*error.roles} & {*SPAN} else ())}
+        if not (answers := declined & asked):
+            raise
+    return _open_settled(source, {**columns, **dict.fromkeys(answers, NONE)}, declined - answers)
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """Audio in folders: one for each language, or any with a `metadata.csv` that lists the files."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,11 +35,16 @@ def fits(folder: Path) -> bool:
 def read(folder: Path, files: Path, choices: Choices) -> Listing:
     found = _audio_files(folder)
     tables = {file: _read_metadata(file, folder, choices) for file in _metadata_files(folder)}
-    rows, unlisted = (
-        (_joined(pl.concat(tables.values(), how="diagonal"), found, choices), "metadata")
-        if tables
-        else (found.drop_nulls(_FOLDER), "the language folders")
-    )
+    rows, unlisted = found.drop_nulls(_FOLDER), "the language folders"
+    listed = pl.concat([found.select("path").clear(), *tables.values()], how="diagonal")
+    if "language" in find_roles(listed.columns, choices):
+        rows, unlisted = _joined(listed, found, choices), "metadata"
+    elif len(listed := listed.join(rows, on="path", how="semi")):
+        # It only adds to the folders, so audio that it leaves out still counts.
+        rest = rows.join(listed, on="path", how="anti").select("path", "origin")
+        rows = _joined(pl.concat([listed, rest], how="diagonal"), found, choices)
+    else:
+        tables = {}
     excluded = {f"audio files outside {unlisted}": len(found.join(rows, on="path", how="anti"))}
     in_use = _with_splits(rows, folder)
     excluded["audio files of further training folders"] = len(rows) - len(in_use)
@@ -70,7 +76,13 @@ def _audio_files(folder: Path) -> pl.DataFrame:
 def _metadata_files(root: Path) -> list[Path]:
     folders = folders_containing(root, _METADATA, max_depth=2)
     files = [folder / name for folder in folders for name in _METADATA if (folder / name).is_file()]
-    return [file for file in files if "path" in find_roles(_read_table(file, {}).columns, {})]
+    return list(filter(_lists_files, files))
+
+
+def _lists_files(file: Path) -> bool:
+    with suppress(UserError):  # it is then one of the tables beside the audio
+        return "path" in find_roles(_read_table(file, {}).columns, {})
+    return False
 
 
 def _read_table(file: Path, choices: Choices) -> pl.DataFrame:
@@ -127,7 +139,10 @@ def _check_no_table_knows_better(rows: pl.DataFrame, root: Path, used: list[Path
     if _are_languages(rows):
         rivals = [table.path for table in others if table.has_languages]
     else:
-        rivals = [*used, *(table.path for table in others)]
+        rivals = [
+            *used,
+            *(table.path for table in others if table.has_languages or table.may_hold_classes),
+        ]
     if rivals:
         raise UserError(
             f"{rivals[0]} lists this audio, so the folders' names may not be the languages. Name "

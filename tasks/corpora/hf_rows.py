@@ -22,6 +22,7 @@ from ..._utils.files import atomic, digest
 from ..._utils.progress import progress
 from .. import audio
 from ..manifest.spelling import split_in_name
+from ..manifest.tables import unnested
 from . import shards
 from .common import file_stamp, files_under, subfolders
 from .output import write_once
@@ -198,6 +199,9 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
         for field in part.schema
         if not pa.types.is_nested(field.type) and "binary" not in str(field.type)
     ]
+    structs = [
+        f.name for f in part.schema if pa.types.is_struct(f.type) and f.name != audio_columns[0]
+    ]
     folder = source if isinstance(source, Path) else Path()
     folder = folder.parent if folder.is_file() else folder
     place = "/".join(filter(None, [part.config, part.split]))
@@ -206,6 +210,10 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
         for batch in part.batches:
             paths = [_audio_path(c, folder, files) for c in batch[audio_columns[0]].to_pylist()]
             cells = {name: _as_text(pl.Series(batch[name])) for name in scalar_columns}
+            fields = unnested(pl.DataFrame({name: pl.Series(batch[name]) for name in structs}))
+            cells |= {
+                c.name: _as_text(c) for c in fields if c.dtype == pl.String or c.dtype.is_numeric()
+            }
             tables.append(pl.DataFrame({AUDIO: pl.Series(paths, dtype=pl.String), **cells}))
             advance(len(paths))
     class_names = [
@@ -215,7 +223,7 @@ def _part_rows(part: _Part, source: Path | str, files: Path) -> pl.DataFrame:
     ]
     added = {CONFIG: part.config, PART: part.split, ORIGIN: place}
     constants = (pl.lit(text, pl.String).alias(name) for name, text in added.items())
-    return pl.concat(tables).with_columns(*class_names, *constants)
+    return pl.concat(tables, how="diagonal").with_columns(*class_names, *constants)
 
 
 def _as_text(column: pl.Series) -> pl.Series:

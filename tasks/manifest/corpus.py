@@ -64,9 +64,7 @@ def to_corpus(listing: Listing, layout: str, choices: Choices) -> Corpus:
     choices = {**choices, **listing.choices, **met_choices(choices, listing.rows.columns)}
     read = to_clips(listing.rows, listing.folder, listing.where, choices)
     if listing.tables is not None:
-        tables = side_tables(read.clips, listing.folder, listing.tables)
-        # One with languages is another manifest of the same audio, which the user did not choose.
-        refuse_tables(read.clips, (table for table in tables if not table.has_languages), choices)
+        refuse_tables(read.clips, side_tables(read.clips, listing.folder, listing.tables), choices)
     return Corpus(
         listing.name,
         read.clips,

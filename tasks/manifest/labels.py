@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import islice
 
 import langcodes
 
@@ -36,6 +37,21 @@ def unify(labels: Iterable[str]) -> dict[str, str]:
     return {label: spelled[typed[label]] for label in counts}
 
 
+def matches(typed: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """The one of `known` that each label of another corpus surely means, where there is one."""
+    alike = defaultdict(list)
+    for name in known:
+        for key in {folded(name), standard(name), _code_of_name(name, alternatives=True)} - {None}:
+            alike[key].append(name)
+    found = {}
+    for label in typed:
+        keys = folded(label), standard(label), _code_of_name(label, alternatives=True)
+        names = (name for key in keys for name in alike.get(key, ()))
+        for name in islice((n for n in names if len({*unify([n, label]).values()}) == 1), 1):
+            found[label] = name
+    return found
+
+
 def _codes(labels: list[str]) -> dict[str, str | None]:
     """Each label's code. `Bengali`, which is not the usual name, has one only beside `bn`."""
     found = {label: standard(label) for label in labels}
@@ -62,8 +78,10 @@ def _doubtful(codes: dict[str, str | None], named: dict[str | None, list[str]]) 
     if len(short) < len(codes):  # among names, `Ga` is one too
         doubtful |= {label for label in short if _is_another_name(label, codes[label])}
     capitals = {label for label in short if label.isupper()}
-    # Beside `US`, `RU` is a country too.
-    are_codes = all(codes[label] and label not in doubtful for label in capitals)
+    # Beside `US`, `RU` is a country too, unless a code such as `EN` can be nothing but a language.
+    are_codes = all(codes[label] and label not in doubtful for label in capitals) or any(
+        len(label) == 2 and codes[label] and not _country(label).is_valid() for label in capitals
+    )
     return doubtful if are_codes else doubtful | capitals
 
 
@@ -74,12 +92,16 @@ def _is_short(label: str) -> bool:
 def _has_another_meaning(label: str, code: str) -> bool:
     """`IN` is a country with another language, `Mon` a name, and `MSA` not short for Malay."""
     if len(label) == 2:
-        country = langcodes.Language.get(f"und-{label}")
+        country = _country(label)
         return country.is_valid() and standard(country.maximize().language or "") != code
     language = langcodes.Language.get(code)
     names = f"{language.display_name()}\n{language.autonym()}"
     is_abbreviation = re.search("(?im)^" + ".*".join(label), names)
     return not is_abbreviation or _is_another_name(label, code)
+
+
+def _country(label: str) -> langcodes.Language:
+    return langcodes.Language.get(f"und-{label}")
 
 
 def _is_another_name(label: str, code: str | None) -> bool:

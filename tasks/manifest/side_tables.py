@@ -14,16 +14,17 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ... import UserError
 from .. import audio
-from .lookalikes import lookalikes, open_roles
-from .roles import Choices, find_roles
+from .headings import noun
+from .lookalikes import VOICES, UnsettledError, lookalikes, open_roles
+from .roles import NONE, SPAN, Choices, find_roles
 from .spans import probed
 
 # Only the top of a table is read: enough to tell what it is.
 _HEAD_BYTES, _HEAD_ROWS = 1 << 20, 20_000
-_MAX_TABLES_IN_A_FOLDER = 100
-_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".json", ".parquet", ".xlsx", "")
+_MAX_TABLES, _MAX_SUBFOLDERS = 200, 20
+_TABLE = re.compile(r"(?i)^[^.]*$|\.(csv|tsv|txt|lst|list|jsonl?|parquet|xlsx|rttm)$")
+_RTTM = ["type", "file", "number", "start", "duration", "spelling", "kind", "speaker"]
 _AUDIO_SUFFIX = rf"(?i)({'|'.join(map(re.escape, sorted(audio.SUFFIXES)))})(#channel=\d+)?$"
 
 
@@ -38,54 +39,62 @@ class SideTable(NamedTuple):
     def has_languages(self) -> bool:
         return "language" in find_roles([column.name for column in self.columns], {})
 
+    @property
+    def is_manifest(self) -> bool:
+        """Then the user had the choice, and named another."""
+        return self.has_languages and noun(self.path.stem) not in VOICES
+
+    @property
+    def may_hold_classes(self) -> bool:
+        """Unlike checksums and transcripts. A workbook's cells are not known."""
+        is_class = (1 < column.n_unique() <= len(column) / 2 for column in self.columns)
+        return self.path.suffix.lower() == ".xlsx" or any(is_class)
+
 
 def side_tables(clips: pl.DataFrame, root: Path, used: Iterable[Path]) -> Iterator[SideTable]:
-    """Those in `root`, or in or just above the audio's folders, that are not among the `used`."""
+    """Those in or just below `root`, or in or just above the audio's folders, but the `used`."""
     paths = [Path(path) for path in probed(clips.select("path"))["path"]]
     near = {folder for path in paths for folder in path.parents[:2] if folder not in root.parents}
-    files = sorted({file for folder in {root, *near} for file in _files(folder)} - set(used))
-    if not files:
+    below = islice((Path(entry) for entry in _entries(root) if entry.is_dir()), _MAX_SUBFOLDERS)
+    entries = (entry for folder in {root, *below, *near} for entry in _entries(folder))
+    files = {Path(entry) for entry in entries if _TABLE.search(entry.name) and entry.is_file()}
+    if not (files := files - set(used)):
         return
-    keys = pl.concat(
-        clips.select(key=_stem(pl.col(name)), row=pl.int_range(pl.len())) for name in ("path", "id")
-    ).unique("key", keep="first")
-    for file in files:
+    stems = [clips.select(_stem(pl.col(name))).to_series() for name in ("id", "path")]
+    row_of = {stem: row for own in stems for row, stem in enumerate(own)}
+    # A file that is named after a clip is its transcript.
+    tables = sorted(file for file in files if file.stem not in row_of)
+    for file in sorted(tables, key=lambda file: file.parent != root)[:_MAX_TABLES]:
         table = _read_head(file)
-        rows = [_listed_rows(column, keys) for column in table]
+        rows = [_listed_rows(column, row_of, n == 0) for n, column in enumerate(table)]
         best = max(range(len(rows)), key=lambda position: rows[position].count(), default=None)
         if best is not None and rows[best].count() >= max(2, min(len(table), len(clips)) / 2):
-            cells = table.drop_in_place(table.columns[best])
-            # A bare list, such as test.txt, says what it does by its name.
-            table = table if table.width else cells.is_not_null().alias(file.stem).to_frame()
-            columns = table.filter(rows[best].is_not_null()).get_columns()
+            # A list such as test.txt says what it does by its name.
+            name = rows[best].is_not_null().alias(file.stem.replace("*", "").lstrip("^") + " ")
+            columns = table.drop(table.columns[best]).with_columns(name).filter(name).get_columns()
             yield SideTable(file, clips[rows[best].drop_nulls()], columns)
 
 
 def refuse_tables(clips: pl.DataFrame, tables: Iterable[SideTable], choices: Choices) -> None:
     """Stop if one of the `tables` seems to give a role that `clips` lacks."""
-    roles = open_roles(clips, choices)
-    for table in tables:
+    for table in (table for table in tables if not table.is_manifest):
+        roles = open_roles(clips, choices)
+        if any(noun(column.name) in ("word", "phone", "token") for column in table.columns):
+            roles -= set(SPAN)  # the times of an alignment
         for found in lookalikes(table.clips, table.columns, roles):
             # A start alone is how a table of provenance says where a clip was cut from.
-            if list(found.headings) != ["start"]:
-                raise UserError(
-                    f"{table.path} lists this audio, and its {found.columns} may give "
-                    f"{found.what}, which nothing else does. Put that into a manifest, or add "
-                    f"{found.refusal} to do without."
+            if list(found.columns) != ["start"]:
+                raise UnsettledError(
+                    f"{table.path} lists this audio, and may give {found.what}, which nothing "
+                    f"else does. Put that into a manifest, or add columns.{found.role}={NONE} to "
+                    "do without.",
+                    found.role,
                 )
 
 
-def _files(folder: Path) -> list[Path]:
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with suppress(OSError, ValueError), os.scandir(folder) as entries:
-        tables = (
-            entry.path
-            for entry in entries
-            if os.path.splitext(entry.name)[1].lower() in _SUFFIXES  # noqa: PTH122 - for speed
-            if not entry.name.startswith(".") and entry.is_file()
-        )
-        # Where each clip has a transcript's file, the table is among the largest.
-        largest = sorted(islice(tables, 10_000), key=os.path.getsize, reverse=True)
-        return list(map(Path, largest[:_MAX_TABLES_IN_A_FOLDER]))
+        return [entry for entry in entries if not entry.name.startswith(".")]
     return []
 
 
@@ -93,12 +102,12 @@ def _stem(names: pl.Expr) -> pl.Expr:
     return names.str.replace(r"^.*[/\\]", "").str.replace(_AUDIO_SUFFIX, "")
 
 
-def _listed_rows(column: pl.Series, keys: pl.DataFrame) -> pl.Series:
-    """The clip that each cell names. A small number is a name only with an audio suffix."""
+def _listed_rows(column: pl.Series, row_of: dict[str, int], is_first: bool) -> pl.Series:
+    """The clip that each cell names. A small number is a name only in the first column."""
     cell = pl.col("cell").str.strip_chars()
-    key = pl.when(~cell.str.contains(r"^\d{0,5}$")).then(_stem(cell))
-    cells = column.alias("cell").to_frame().select(key=key)
-    return cells.join(keys, on="key", how="left", maintain_order="left")["row"]
+    stem = pl.when(~cell.str.contains(r"^\d{0,4}$") | is_first).then(_stem(cell))
+    stems = column.alias("cell").to_frame().select(stem).to_series()
+    return pl.Series(map(row_of.get, stems), dtype=pl.Int64)
 
 
 def _read_head(path: Path) -> pl.DataFrame:
@@ -127,10 +136,9 @@ def _head(path: Path) -> tuple[list[str], list]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_HEAD_BYTES)
     if suffix.startswith(".json"):
-        records = [json.loads(found) for found in re.findall(r"\{[^{}]*\}", text)[:_HEAD_ROWS]]
-        if len(records) == 1:  # from each file's name to its label
-            return ["", path.stem], list(records[0].items())
-        return list(records[0]), [list(map(record.get, records[0])) for record in records]
+        return _json_head(text, path.stem)
+    if suffix == ".rttm":
+        return _RTTM, [line.split() for line in text.splitlines()[:_HEAD_ROWS]]
     separator = max(",\t;|", key=text.count)
     if 2 * text.count(separator) < text.count("\n"):
         separator, text = " ", re.sub(" +", " ", text)
@@ -140,3 +148,20 @@ def _head(path: Path) -> tuple[list[str], list]:
     if separator != " " and not any(re.search(_AUDIO_SUFFIX, cell) for cell in header):
         return header, rows[rows.index(header) + 1 :]
     return [f"{path.stem} {number}" for number in range(1, width + 1)], rows
+
+
+def _json_head(text: str, name: str) -> tuple[list[str], list]:
+    """Records; or a mapping from files to labels or records, or from labels to lists of files."""
+    whole = None
+    with suppress(ValueError):
+        whole = json.loads(text)
+    if isinstance(whole, dict):
+        records = [
+            {"": key, **(item if isinstance(item, dict) else {name: item})}
+            for key, value in whole.items()
+            for item in (value if isinstance(value, list) else [value])
+        ]
+    else:
+        records = [json.loads(found) for found in re.findall(r"\{[^{}]*\}", text)]
+    keys = list(records[0])
+    return [key or "key" for key in keys], [list(map(r.get, keys)) for r in records[:_HEAD_ROWS]]

@@ -1,5 +1,7 @@
 """The part of its file that a row means: a span of time, and a channel."""
 
+from contextlib import suppress
+
 import polars as pl
 
 from ... import UserError
@@ -11,26 +13,38 @@ from .spelling import is_missing, words
 from .tables import refuse
 from .times import NO_VALUE, with_seconds
 
-_SECONDS_IN = {"ms": 0.001, "msec": 0.001, "millis": 0.001, "milliseconds": 0.001}
-_SECONDS_IN |= {"minutes": 60.0, "mins": 60.0}
-FILE_UNITS = {"sample", "samples", "frame", "frames"}
+_SECONDS_IN = dict.fromkeys(["ms", "msec", "millis", "milliseconds", "startms", "endms"], 0.001)
+_SECONDS_IN |= dict.fromkeys(["min", "mins", "minutes"], 60.0) | {"us": 1e-6, "ns": 1e-9}
+_FILE_UNITS = {"sample", "samples", "frame", "frames"}
+UNITS = frozenset({*_SECONDS_IN, *_FILE_UNITS, "s", "sec", "secs", "seconds"})
 _NUM_PROBED_FILES = 12
 # Stated durations are rounded, and decoders differ in the padding that they count.
 _SLACK_SECONDS = 0.25
-_NAMED_CHANNELS = {"left": 0, "right": 1, "l": 0, "r": 1, "a": 0, "b": 1}
-CHANNEL = r"^(?i:(ch(an(nel)?)?[ _-]?)?(\d{1,2}|[ablr])(\.0)?|left|right)$"
+_NAMED_CHANNELS = dict.fromkeys(["left", "l", "fl", "a"], 0) | dict.fromkeys(
+    ["right", "r", "fr", "b"], 1
+)
+_CHANNEL = r"^(?i:(ch(an(nel)?)?[ _-]?)?(\d{1,2}|[ab]|f?[lr])(\.0)?|left|right|\[\d+\])$"
 _ALL_CHANNELS = r"^(?i:both|all|mix(ed)?|mono|stereo)$"
+
+
+def has_known_unit(times: pl.Series) -> bool:
+    return _FILE_UNITS.isdisjoint(words(times.name))
+
+
+def is_readable(times: pl.Series) -> bool:
+    with suppress(UserError):
+        return seconds_in(times, times).count() > 0
+    return False
 
 
 def seconds_in(column: pl.Series, origins: pl.Series) -> pl.Series:
     """A column of times in seconds, or in the unit that its heading states."""
-    units = words(column.name)
-    if FILE_UNITS.intersection(units):
+    if not has_known_unit(column):
         raise UserError(f"The column '{column.name}' is not in seconds. Give its times in seconds.")
     name = "".join(filter(str.isalnum, column.name)) or "time"
     table = pl.DataFrame({name: column.cast(pl.String), "origin": origins})
     seconds = with_seconds(table, name)[name]
-    scale = next((_SECONDS_IN[unit] for unit in units if unit in _SECONDS_IN), None)
+    scale = next((_SECONDS_IN[unit] for unit in words(column.name) if unit in _SECONDS_IN), None)
     return (seconds * scale).round(9) if scale else seconds
 
 
@@ -98,7 +112,7 @@ def names_channels(column: pl.Series) -> bool:
     """Whether cells say `0`, `B` or `left`, and not, for instance, a broadcaster's name."""
     cells = column.cast(pl.String).unique().alias("cell").to_frame()
     cells = cells.filter(~is_missing(pl.col("cell")))["cell"]
-    is_channel = cells.str.contains(CHANNEL)
+    is_channel = cells.str.contains(_CHANNEL)
     return is_channel.any() and (is_channel | cells.str.contains(_ALL_CHANNELS)).all()
 
 
@@ -117,7 +131,7 @@ def channel_counts(paths: pl.Series) -> pl.Series:
 def with_channels(clips: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
     """Point each path at the channel that its row names. A mono file has only one to give."""
     counts, cells = channel_counts(clips["path"]), column.cast(pl.String).str.to_lowercase()
-    cells = cells.set(counts == 1, None).str.replace(r"^ch(an(nel)?)?[ _-]?", "")
+    cells = cells.set(counts == 1, None).str.replace_all(r"^ch(an(nel)?)?[ _-]?|[\[\]]", "")
     numbers = cells.cast(pl.Float64, strict=False).cast(pl.Int64, strict=False)
     if numbers.count() and 0 not in numbers:
         # Lhotse counts from 0 and Kaldi from 1. Only the first or the last channel shows which.

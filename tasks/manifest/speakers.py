@@ -17,5 +17,5 @@ def unify(speakers: pl.Series, known: Iterable[str] = ()) -> dict[str, str]:
 
 def _key(name: str) -> str:
     """The same for `Ann Lee`, `ann_lee` and `AnnLee`, but not for `1_23` and `12_3`."""
-    spaced = re.sub(r"[\s_\u2010-\u2015-]+", " ", folded(name))
-    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
+    spaced = re.sub(r"[\s_\u2010-\u2015-]+", " ", folded(name).replace("’", "'"))
+    return re.sub(r"(?<!\d) | (?!\d)|(?<=\d)\.0$", "", spaced)  # pandas writes 17 as 17.0

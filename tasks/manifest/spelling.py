@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping
 import polars as pl
 
 # As R, pandas, SQL and spreadsheets write it. `na` and `nan` are languages; `NA` and `NaN` are not.
-_MISSING = r"^(NA|NaN|\\N|#.*[!?]|[\p{P}\p{S}\s]+|(?i:#?n[/.]a\.?|<na>|\(?(none|null|blank)\)?))$"
-_UNKNOWN = r"^(?i:\W?(unk|und|unknown|undefined|undetermined|unlabell?ed|missing|tbd|todo)\W?)$"
+_MISSING = r"NA(_\w+_)?|NaN|NaT|\\N|#[A-Z/0]+[!?]?|[\p{P}\p{S}\s]*|(?i:n[/.]a|<na>|none|null|blank)"
+_UNKNOWN = (
+    r"(?i:unk|und|(unknown|undefined|undetermined|unspecified|unlabell?ed|missing)( \w+)?|tbd|todo"
+    r"|not? (available|applicable|given|known|data|label|value)|-1)"
+)
 SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["dev", "devel", "development", "val", "valid", "validation"], "dev"),
@@ -18,11 +21,15 @@ SPLIT_OF_WORD = {
 
 def is_missing(cells: pl.Expr) -> pl.Expr:
     """Whether a cell is empty, or says that it is."""
-    return cells.str.contains(_MISSING).fill_null(True)
+    return _says(cells, _MISSING).fill_null(True)
 
 
 def is_unknown(cells: pl.Expr) -> pl.Expr:
-    return cells.str.contains(_UNKNOWN)
+    return _says(cells, _UNKNOWN)
+
+
+def _says(cells: pl.Expr, pattern: str) -> pl.Expr:
+    return cells.str.normalize("NFKC").str.contains(rf"^[(<\[]?({pattern})[)>\].]?$")
 
 
 def folded(text: str) -> str:

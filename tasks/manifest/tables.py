@@ -91,6 +91,13 @@ def _with_origins(table: pl.DataFrame, origins: pl.Series) -> pl.DataFrame:
     return table.rename(own).with_columns(origin=origins)
 
 
+def unnested(table: pl.DataFrame) -> pl.DataFrame:
+    """Each field of a struct as a column, such as `meta.speaker`."""
+    while structs := [name for name, kind in table.schema.items() if kind == pl.Struct]:
+        table = table.unnest(structs, separator=".")
+    return table
+
+
 def _read_parquet(path: Path) -> pl.DataFrame:
     try:
         rows = pl.scan_parquet(path, glob=False)
@@ -98,6 +105,7 @@ def _read_parquet(path: Path) -> pl.DataFrame:
         table = rows.collect()
     except (OSError, pl.exceptions.PolarsError) as error:
         raise UserError(f"Cannot read {path} as Parquet ({error}). Export it again.") from error
+    table = unnested(table)
     cells = {
         column.name: [_as_text(cell) for cell in column.to_list()]
         for column in table
@@ -116,7 +124,7 @@ def _read_json_lines(path: Path, text: str) -> pl.DataFrame:
             record = json.loads(line)
             if "\\ud" in line.lower():  # half of a surrogate pair is no text
                 json.dumps(record, ensure_ascii=False).encode()
-            records.append({key: _as_text(cell) for key, cell in record.items()})
+            records.append(dict(_cells(record)))
         except (ValueError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{path} line {number} is not a JSON object. Write one whole object on each line."
@@ -127,6 +135,15 @@ def _read_json_lines(path: Path, text: str) -> pl.DataFrame:
     if not schema:
         return pl.DataFrame(schema={"origin": pl.String})
     return _with_origins(pl.DataFrame(records, schema=schema), _origins(path, "line", numbers))
+
+
+def _cells(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str | None]]:
+    """A nested field is a column of its own, such as `meta.speaker`."""
+    for key, cell in record.items():
+        if isinstance(cell, dict):
+            yield from _cells(cell, f"{prefix}{key}.")
+        else:
+            yield prefix + key, _as_text(cell)
 
 
 def _as_text(cell: Any) -> str | None:

@@ -19,7 +19,9 @@ def with_seconds(table: pl.DataFrame, *names: str) -> pl.DataFrame:
                 "Write every time with a decimal point and no thousands separator.",
                 show=name,
             )
-        seconds = _seconds(table[name].str.strip_chars().str.replace(",", "."))
+        seconds = _seconds(
+            table[name].str.strip_chars().str.replace(",", ".").str.replace(" ?s(ecs?)?$", "")
+        )
         valid = (seconds.is_finite() & (seconds >= 0)).fill_null(False)
         refuse(
             table.filter(~cell.str.contains(NO_VALUE) & ~pl.lit(valid)),

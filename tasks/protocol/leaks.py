@@ -11,6 +11,7 @@ from ..audio import SAMPLE_RATE, sound
 from ..audio.cache import remembered
 from ..audio.copies import File, find_copies
 from ..audio.index import sketches
+from ..audio.paths import CHANNEL_MARK
 
 # Neighbouring spans touch, and their times are rounded.
 _MIN_OVERLAP_SAMPLES = SAMPLE_RATE // 20
@@ -18,7 +19,7 @@ _MIN_OVERLAP_SAMPLES = SAMPLE_RATE // 20
 _COPIED_SHARE, _COPIED_SAMPLES = 0.4, 30 * SAMPLE_RATE
 _STAGE = pl.col("split").replace_strict({"train": 0, "dev": 1}, default=2).alias("stage")
 _COPIES = {"content": pl.String, "seen": pl.String} | dict.fromkeys(
-    ["first", "last", "shift", "seen_samples"], pl.Int64
+    ["first", "last", "shift", "file_samples", "seen_samples"], pl.Int64
 )
 
 
@@ -26,7 +27,7 @@ class Leaks(NamedTuple):
     repeats: pl.DataFrame
     """Clips with their `origin`, `split` and `content`, and the `seen` content that they repeat."""
     heard: pl.DataFrame
-    """The clips, but for those of train, whose recordings share sound with one of train."""
+    """The clips, but for those of train, whose recording is in train too, or a copy of it."""
 
 
 def find_leaks(clips: pl.DataFrame, cache_dir: Path) -> Leaks:
@@ -47,10 +48,27 @@ def find_leaks(clips: pl.DataFrame, cache_dir: Path) -> Leaks:
     all_blank = repeats.filter(is_blank, pl.col("last") - pl.col("first") == pl.col("num_samples"))
 
     trained = clips.filter(stage=0)["content"].unique()
-    alike = copies.filter(pl.col("seen").is_in(trained.implode()))["content"]
+    shorter = pl.min_horizontal("file_samples", "seen_samples")
+    shared = (pl.col("last") - pl.col("first")).sum().over("content", "seen")
+    alike = copies.filter(shared >= _enough(shorter))["content", "seen"]
+    pairs = pl.concat([alike, channels_of_one_file(clips)])
+    alike = pairs.filter(pl.col("seen").is_in(trained.implode()))["content"]
     is_heard = pl.col("content").is_in(pl.concat([trained, alike]).implode())
     heard = clips.filter(is_heard, pl.col("stage") > 0).join(all_blank, on="row", how="anti")
     return Leaks(repeats.filter(~is_blank), heard)
+
+
+def channels_of_one_file(clips: pl.DataFrame) -> pl.DataFrame:
+    """The pairs of a `content` and a `seen` one that are two sides of a call, or the like."""
+    if not clips["path"].str.contains(CHANNEL_MARK, literal=True).any():
+        return clips.select("content", seen="content").clear()
+    files = clips.select("content", file=pl.col("path").str.split(CHANNEL_MARK).list[0]).unique()
+    pairs = files.join(files.rename({"content": "seen"}), on="file")
+    return pairs.filter(pl.col("content") != pl.col("seen")).drop("file")
+
+
+def _enough(num_samples: pl.Expr) -> pl.Expr:
+    return (_COPIED_SHARE * num_samples).clip(0, _COPIED_SAMPLES)
 
 
 def _copies(clips: pl.DataFrame, cache_dir: Path) -> pl.DataFrame:
@@ -69,7 +87,12 @@ def _copies(clips: pl.DataFrame, cache_dir: Path) -> pl.DataFrame:
 
         later, earlier = files.filter(pl.col("high") > 0), files.filter(pl.col("low") < 2)
         rows = [
-            (content_of[path], content_of[original], *span, sketch_of[original].num_samples)
+            (
+                content_of[path],
+                content_of[original],
+                *span,
+                *(sketch_of[p].num_samples for p in (path, original)),
+            )
             for path, original, *span in find_copies(
                 among(later["path", "high"]), among(earlier["path", "low"])
             )
@@ -90,13 +113,13 @@ def _in_seen_files(clips: pl.DataFrame, copies: pl.DataFrame) -> pl.DataFrame:
     clips = clips.with_columns(num_samples=pl.col("end_sample") - pl.col("start_sample"))
     start = pl.max_horizontal("start_sample", "first")
     end = pl.min_horizontal("end_sample", "last")
-    enough = (_COPIED_SHARE * pl.min_horizontal("num_samples", "seen_samples")).clip(
-        0, _COPIED_SAMPLES
-    )
+    enough = _enough(pl.min_horizontal("num_samples", "seen_samples"))
     copied = (
         by_minute(clips.join(copies, on="content", how="semi"), "start_sample", "end_sample")
         .join(by_minute(copies, "first", "last"), on=["content", "minute"])
-        .filter(end - start >= enough)
+        .filter(end > start)
+        .unique(["row", "seen", "shift"])
+        .filter((end - start).sum().over("row", "seen") >= enough)
         .with_columns(start_sample=start + pl.col("shift"), end_sample=end + pl.col("shift"))
     )
     own = clips.with_columns(seen="content")

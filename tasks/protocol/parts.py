@@ -83,15 +83,10 @@ def joined(parts: list[pl.DataFrame]) -> pl.DataFrame:
 
 def _in_labels_of(corpus: Corpus, trained: list[str], joins_chinese: bool) -> pl.DataFrame:
     """Another corpus's clips, with their languages spelled as the main corpus does."""
-    spelled = labels.unify([*trained, *corpus.labels])
-    as_trained = {spelled[name]: name for name in trained}
+    same = labels.matches(corpus.labels, trained)
+    renames = {own: same[typed] for typed, own in sorted(corpus.labels.items()) if typed in same}
     if joins_chinese:
-        as_trained = {a: b for a, b in _SAME_IN_ULID.items() if b in trained} | as_trained
-    renames = {
-        own: name
-        for typed, own in sorted(corpus.labels.items())
-        if (name := as_trained.get(spelled[typed]) or (own if own in trained else None))
-    }
+        renames = {a: b for a, b in _SAME_IN_ULID.items() if b in trained} | renames
     return corpus.clips.with_columns(pl.col("language").replace(renames))
 
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ... import UserError
 from ..audio import SAMPLE_RATE
-from .leaks import find_leaks
+from .leaks import channels_of_one_file, find_leaks
 from .ledger import Ledger
 
 _HELD_OUT_SHARE = 0.1
@@ -23,7 +23,10 @@ _MAX_OVERSHOOT_SECONDS = 30
 
 def with_splits(clips: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
     """Make the splits that the corpus lacks, such that none has a copy of another's audio."""
-    given, copies = clips["split"].drop_nulls().unique().implode(), set()
+    given, copies = (
+        clips["split"].drop_nulls().unique().implode(),
+        set(channels_of_one_file(clips).rows()),
+    )
     while True:
         split, notes = complete_splits(clips, copies)
         if not notes:

@@ -1,4 +1,4 @@
-"""Typed values outrank those under a packaged config's `include`."""
+"""Typed values outrank those under a file's `include`."""
 
 import pytest
 
@@ -59,3 +59,11 @@ def test_null_takes_back_an_entrys_key():
 def test_a_typed_value_that_reaches_no_cell_stops(words, message):
     with pytest.raises(UserError, match=message):
         grid(words)
+
+
+def test_an_own_file_yields_to_typed_values_but_not_to_its_own(tmp_path):
+    (tmp_path / "g.yaml").write_text(
+        "upstream: fbank\nseed: 1\ninclude:\n- {upstream: mms-1b, seed: [2, 3]}\n"
+    )
+    for typed, seeds in [("", [1, 2, 3]), ("seed=2", [2, 2]), ("seed=4", [4])]:
+        assert [config.seed for config, _ in grid(f"g.yaml {typed}").configs] == seeds

@@ -11,7 +11,7 @@ from helpers import DEMO, SHARED_CORPORA, needs_shared, tone, toy_rows, write_au
 
 from lidbench import UserError
 from lidbench.tasks import audio
-from lidbench.tasks.corpora import open_corpus
+from lidbench.tasks.corpora import open_corpora, open_corpus
 from lidbench.tasks.manifest.reader import read_manifest, write_manifest
 from lidbench.tasks.protocol.task_data import DataSpec, prepare
 
@@ -84,10 +84,41 @@ def test_a_column_that_looks_like_an_empty_role_stops_until_it_is_settled(
         assert heading not in chosen.columns
 
 
-@pytest.mark.parametrize("heading", ["fold", "is_test", "cv_fold_5"])
+@pytest.mark.parametrize(
+    "heading", ["fold", "is_test", "cv_fold_5", "held_out", "splits", "is_valid"]
+)
 def test_numbered_folds_and_flags_stop_too(heading, tmp_path):
-    with pytest.raises(UserError, match=f"the split, but '{heading}'"):
+    with pytest.raises(UserError, match=f"the split, but '{heading}' may. If so, write train"):
         read(tmp_path, voices(**{heading: lambda n: n % 2}))
+
+
+@pytest.mark.parametrize(
+    "cells", ["trainset testset", "TRN DEV TST", "tr cv tt", "a_train a_holdout"]
+)
+def test_so_do_other_names_for_the_splits(cells, tmp_path):
+    with pytest.raises(UserError, match="the split, but 'x'"):
+        read(tmp_path, voices(x=lambda n: cells.split()[n % len(cells.split())]))
+
+
+def test_a_nested_field_is_a_column(tmp_path):
+    rows = voices(meta=lambda n: {"speaker": voice(n)})
+    pl.DataFrame(rows).write_ndjson(tmp_path / "m.jsonl")
+    pl.DataFrame(rows).write_parquet(tmp_path / "m.parquet")
+    (tmp_path / "hf").mkdir()
+    stored = [row | {"audio": {"bytes": b"RIFF", "path": row["path"]}} for row in rows]
+    pl.DataFrame(stored).write_parquet(tmp_path / "hf" / "all.parquet")
+    for source in (str(tmp_path / name) for name in ("m.jsonl", "m.parquet", "hf")):
+        with pytest.raises(UserError, match=r"columns\.speaker=meta\.speaker"):
+            open_corpus(source)
+        assert open_corpus(source, columns={"speaker": "meta.speaker"}).clips["speaker"][3] == "v1"
+
+
+def test_declining_a_test_sets_column_leaves_the_main_corpus_its_own(tmp_path):
+    main = str(write_rows(tmp_path / "main.csv", voices(speaker=voice)))
+    other = str(write_rows(tmp_path / "other.csv", voices(talker=voice)))
+    for sources, speakers in (([main, other], [36, 0]), ([other, main], [0, 36]), ([main], [0])):
+        corpora = open_corpora(sources, {"speaker": "none"})
+        assert [corpora[source].clips["speaker"].count() for source in sources] == speakers
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -106,6 +137,10 @@ def test_ordinary_descriptions_never_stop_a_run(seed, tmp_path):
         start_date="2021-03-04",
         channel="BBC",
         iso=lambda n: n // 12,
+        dc_offset=lambda n: draw.random(),
+        years_since_arrival=lambda n: draw.randint(1, 30),
+        valid=lambda n: draw.choice(["yes", "no"]),
+        voice=lambda n: draw.choice(["male", "female"]),
     )
     corpus = read(tmp_path, rows)
     assert set(corpus.clips.columns) >= set(rows[0])
@@ -184,6 +219,10 @@ def test_nemo_reads_a_duration_from_the_start(offset, first, tmp_path, long_file
         ({"from": "0:03", "to": "0:05"}, {"start": "from", "end": "to"}, (3, 5)),
         ({"start": 3, "until": 5}, {"end": "until"}, (3, 5)),
         ({"start": 3, "segment_duration": 2}, {"duration": "segment_duration"}, (3, 5)),
+        ({"t0": "3s", "t1": "5s"}, {"start": "t0", "end": "t1"}, (3, 5)),
+        ({"start_min": 0.25, "end_min": 0.5}, {"start": "start_min", "end": "end_min"}, (15, 30)),
+        ({"seg_start": 3, "seg_len": 2}, {"start": "seg_start", "duration": "seg_len"}, (3, 5)),
+        ({"start": 3, "finish": 5}, {"end": "finish"}, (3, 5)),
         ({"duration": 5}, {"duration": "duration"}, (None, 5)),
     ],
 )
@@ -204,7 +243,7 @@ def test_times_that_tell_a_files_rows_apart_stop_under_any_name(cells, tmp_path,
 
 
 def test_times_that_only_describe_a_clip_leave_it_whole(tmp_path, long_files):
-    cells = {"duration": 39.4, "video_start": 610, "video_end": 650}
+    cells = {"duration": 39.4, "video_start": 610, "video_end": 650, "speech_duration": 20}
     assert spans(read(tmp_path, [row | cells for row in long_files])) == [(None, None)] * 3
 
 
@@ -251,15 +290,32 @@ def without(rows, *names):
         ("speakers.csv", "clip_{n:03}.wav,{voice}", "speaker"),
         ("utt2spk", "clip_{n:03} {voice}", "speaker"),
         ("info.jsonl", '{{"file": "clip_{n:03}.wav", "talker": "{voice}"}}', "speaker"),
+        ("meta/speakers.csv", "clip_{n:03}.wav,{voice}", "speaker"),
+        ("calls.rttm", "SPEAKER clip_{n:03} 1 0 1 <NA> <NA> {voice}", "speaker"),
+        ("splits/test.csv", "clip_{n:03}.wav,hello {n}", "split"),
         ("test_list.txt", "clip_{n:03}.wav", "split"),
     ],
 )
 def test_a_table_beside_a_manifest_that_fills_an_empty_role_stops(name, line, role, tmp_path):
     rows = voices(path=lambda n: f"clip_{n:03}.wav")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("\n".join(line.format(n=n, voice=voice(n)) for n in range(36)))
     with pytest.raises(UserError, match=rf"{name} lists this audio.*columns\.{role}=none"):
         read(tmp_path, rows)
     assert len(read(tmp_path, rows, **{role: "none"}).clips) == 36
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"train": [f"{n}.wav" for n in range(30)], "test": ["30.wav", "31.wav"]},
+        {f"{n}.wav": {"talker": voice(n)} for n in range(36)},
+    ],
+)
+def test_so_does_a_mapping(document, tmp_path):
+    (tmp_path / "info.json").write_text(json.dumps(document))
+    with pytest.raises(UserError, match=r"info\.json lists this audio"):
+        read(tmp_path, voices())
 
 
 def test_other_manifests_and_provenance_beside_a_manifest_are_no_fault(tmp_path, long_files):
@@ -325,7 +381,7 @@ def test_language_and_speaker_folders_still_count_beside_transcripts(tmp_path):
     root = tmp_path / "set"
     rows = audio_folder(root, lambda n, language: f"{language}/voice{n // 2}")
     plain = open_corpus(str(root)).clips.select("id", "language", "speaker")
-    for kept in (without(rows, "language"), rows):
+    for kept in (without(rows, "language")[:5], rows):
         write_rows(root / "metadata.csv", [row | {"text": "hello"} for row in kept])
         clips = open_corpus(str(root)).clips
         assert clips.select(plain.columns).sort("id").equals(plain) and clips["text"][0] == "hello"

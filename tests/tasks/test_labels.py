@@ -122,6 +122,13 @@ def test_the_account_says_what_was_joined_and_what_was_not(tmp_path):
         r"#REF!",
         r"(blank)",
         r"unknown",
+        "NaT",
+        "NA.",
+        "ＮＡ",
+        "<NULL>",
+        "#NV",
+        "not available",
+        "-1",
     ],
 )
 def test_a_missing_label_stops_and_names_its_line(missing, tmp_path):
@@ -162,6 +169,13 @@ def test_a_copy_of_another_column_names_no_speakers(copied, tmp_path):
     corpus = read(tmp_path, **columns, speaker=columns[copied])
     assert corpus.clips["speaker"].is_null().all()
     assert corpus.notes == [f"'speaker' only repeats the {copied}, so no speakers are known."]
+
+
+def test_one_odd_label_in_capitals_unjoins_no_others():
+    assert labels.unify(["EN", "FR", "JP"]) == {"EN": "eng", "FR": "fra", "JP": "JP"}
+    known = ["eng", "fra", "gle", "ben", "Scottish"]
+    found = labels.matches(["ENG", "FR", "XXX", "GA", "Bengali", "scottish"], known)
+    assert found == {"ENG": "eng", "FR": "fra", "Bengali": "ben", "scottish": "Scottish"}
 
 
 def test_a_test_set_meets_the_speakers_and_accents_of_train(tmp_path):

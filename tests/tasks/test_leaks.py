@@ -1,6 +1,7 @@
 """The audit hears copies, and only copies."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -118,19 +119,24 @@ def test_coherence_is_scipys(seed, demo):
     wave = audio.read(demo[seed]["path"])
     other = wave + hiss(60, wave.std() / 2, seed)[: len(wave)]
     _, expected = scipy.signal.coherence(wave, other, nperseg=512, detrend=False)
-    lag, coherence = copies.compare(wave, np.roll(other, 37 * seed))
-    assert (lag, coherence) == (37 * seed, pytest.approx(np.median(expected[6:64]), abs=0.01))
+    lag, coherence = copies.coherence(wave, np.roll(other, 37 * seed))
+    assert lag == 37 * seed
+    np.testing.assert_allclose(coherence, expected[6:64], atol=0.05)
 
 
 def test_silence_hiss_and_tones_are_no_copies(demo, tmp_path):
     time = np.arange(3 * RATE) / RATE
     beeps = 0.3 * np.sin(2 * np.pi * 440 * time) * np.sin(2 * np.pi * time).clip(0) ** 2
+    chirp = 0.3 * scipy.signal.chirp(time, 200, 3, 2000)
     blanks = [np.zeros(RATE), hiss(3, 3e-4), 0.3 * np.sin(2 * np.pi * 1000 * time), beeps]
     rows = with_dev(demo)
     for n, wave in enumerate(blanks):
         rows.append(demo[0] | {"path": write_audio(tmp_path / f"{n}.wav", wave)})
         rows.append(as_test(write_audio(tmp_path / f"{n}.flac", wave)))
         rows.append(as_test(write_audio(tmp_path / f"{n}-quiet.wav", wave / 2)))
+    for n, split in enumerate(("train", "test")):
+        path = write_audio(tmp_path / f"chirp{n}.wav", chirp + hiss(3, 0.01, n))
+        rows.append(demo[0] | {"path": path, "split": split})
     rows.append(demo[0] | {"path": write_audio(tmp_path / "low.wav", tone(300, 3))})
     rows.append(as_test(write_audio(tmp_path / "high.wav", tone(900, 3))))  # in the same noise
     facts = check(tmp_path, rows)
@@ -139,13 +145,44 @@ def test_silence_hiss_and_tones_are_no_copies(demo, tmp_path):
     assert "2 clip(s) of train have no sound: m.csv line 32, m.csv line 35." in facts["notes"]
 
 
-def test_a_shared_jingle_is_heard_but_stops_nothing(demo, tmp_path):
+def test_a_shared_jingle_is_no_copy(demo, tmp_path):
     jingle, *waves = (audio.read(row["path"]) for row in demo[:7])
     first, second = (np.concatenate([jingle[: 2 * RATE], *waves[n : n + 3]]) for n in (0, 3))
     rows = [*with_dev(demo[7:]), as_test(write_audio(tmp_path / "b.wav", second))]
     facts = check(tmp_path, [*rows, demo[0] | {"path": write_audio(tmp_path / "a.wav", first)}])
-    assert facts["audit"]["overlapping_train"] == {}
-    assert facts["splits"]["test"]["heard_clips"] == 1
+    assert facts["audit"]["overlapping_train"] == facts["audit"]["heard_recordings"] == {}
+
+
+def test_nor_is_other_speech_over_the_same_background(demo, tmp_path):
+    bed = np.concatenate([audio.read(row["path"]) for row in demo[:6]])[::-1]
+    rows = with_dev(demo[18:])
+    for n, row in enumerate(demo[6:18]):
+        wave = audio.read(row["path"])
+        path = write_audio(
+            tmp_path / f"{n}.wav", wave + bed[: len(wave)] * wave.std() / bed.std() / 5
+        )
+        rows.append(as_test(path) if n % 2 else row | {"path": path})
+    assert check(tmp_path, rows)["audit"]["overlapping_train"] == {}
+
+
+def test_a_recording_in_another_order_is_a_copy(demo, tmp_path):
+    waves = [audio.read(row["path"]) for row in demo[:10]]
+    rows = [demo[0] | {"path": write_audio(tmp_path / "a.wav", np.concatenate(waves))}]
+    rows.append(as_test(write_audio(tmp_path / "b.wav", np.concatenate(waves[::-1]))))
+    with pytest.raises(UserError, match=r"line 3: the same audio as m\.csv line 2"):
+        check(tmp_path, [*rows, *with_dev(demo[10:])])
+    edges = np.cumsum([0, *map(len, waves[::-1])]) / RATE
+    spans = [rows[1] | {"start": start, "end": end} for start, end in pairwise(edges)]
+    found = check(tmp_path, [rows[0], *spans, *with_dev(demo[10:])], official=True)
+    assert found["audit"]["overlapping_train"] == {"test": 10}
+
+
+def test_the_other_side_of_a_call_is_heard(demo, tmp_path):
+    sides = [audio.read(row["path"], 0, 2 * RATE) for row in demo[:2]]
+    call = write_audio(tmp_path / "call.wav", np.stack(sides, axis=1))
+    rows = [demo[0] | {"path": call, "channel": "A"}, as_test(call, channel="B")]
+    found = check(tmp_path, [*rows, *with_dev(demo[2:])])["audit"]
+    assert (found["overlapping_train"], found["heard_recordings"]) == ({}, {"test": 1})
 
 
 @pytest.fixture
@@ -232,8 +269,8 @@ def test_processes_find_what_threads_do(demo, tmp_path, monkeypatch):
 
 
 def test_comparisons_grow_with_the_files_and_not_with_their_pairs(demo, tmp_path, monkeypatch):
-    wave, calls, compare = audio.read(demo[0]["path"]), [], copies.compare
-    monkeypatch.setattr(copies, "compare", lambda *waves: calls.append(1) or compare(*waves))
+    wave, calls, compare = audio.read(demo[0]["path"]), [], copies.coherence
+    monkeypatch.setattr(copies, "coherence", lambda *waves: calls.append(1) or compare(*waves))
     rows = with_dev(demo[1:])
     for n in range(60):
         path = write_audio(tmp_path / f"{n}.wav", wave * (0.3 + n / 100))
