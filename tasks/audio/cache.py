@@ -23,7 +23,7 @@ from . import AudioInfo
 from .paths import split_channel
 
 _KEY_DIGITS, _BUCKET_DIGITS = 32, 2
-_VERSION = 4  # rises whenever something else would be found in the same files
+_VERSION = 5  # rises whenever something else would be found in the same files
 
 
 def file_keys(paths: Iterable[str], stamps: Iterable[Stamp | None]) -> Iterator[str]:

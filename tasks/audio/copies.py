@@ -24,14 +24,15 @@ _POSITION_BITS = np.uint64(30)
 _BATCH_PEAKS = 1 << 16
 # These keep the work linear where one jingle opens every file.
 _MAX_HITS_OF_A_GROUP, _PEAKS_FOR_A_CANDIDATE = 8, 64
-_MIN_CANDIDATES = 4
+_MIN_CANDIDATES, _SURE_VOTES = 4, 3
 # In a copy most peaks agree, and by chance about one in fifty.
 _STRETCH_PEAKS, _MIN_AGREEMENT, _MIN_SHARED_PEAKS, _WHOLE_SHARE = 15, 0.25, 5, 0.8
 _MIN_COMPARED_SAMPLES, _COMPARED_SAMPLES = SAMPLE_RATE // 2, 3 * SAMPLE_RATE
 _SEGMENT_SAMPLES = 512
 _COMPARED_BINS = slice(6, 64)  # 190 to 2,000 Hz, where every codec keeps the wave's shape
 _MIN_COHERENCE, _MIN_SHARED_POWER = 0.4, 0.7
-_MIN_UNSTEADINESS, _TONE_BINS, _MIN_ASIDE = 0.7, 3, 0.005
+_TONE_BINS, _MIN_ASIDE = 3, 0.005
+_MIN_UNSTEADINESS, _MAX_PEAKS_OF_NOISE = 0.65, 5
 
 
 class File(NamedTuple):
@@ -69,19 +70,23 @@ def find_copies(files: Sequence[File], originals: Sequence[File]) -> list[Copy]:
         tables.append(found.filter((other_stages[other] < stages[file]) & (twins[other] != file)))
         if sum(map(len, tables)) > 2 * budgets.sum():
             tables = [_likeliest(tables, budgets)]
-    stretches = (
-        _shared_stretch(files[file], peaks[file], originals[other], shift)
+    suspects = (
+        _suspect(files[file], peaks[file], originals[other], shift)
         for file, other, shift, _ in _likeliest(tables, budgets).iter_rows()
     )
-    return list(filter(None, map_ahead(_confirmed, filter(None, stretches), num_cores())))
+    return list(filter(None, map_ahead(_confirmed, filter(None, suspects), num_cores())))
 
 
 def _likeliest(tables: list[pl.DataFrame], budgets: np.ndarray) -> pl.DataFrame:
     table = pl.concat(tables).sort(
         "file", "votes", "other", "shift", descending=[False, True, False, False]
     )
-    # A single vote is mostly chance, and is worth a look only among the first few.
-    budget = pl.when(votes=1).then(_MIN_CANDIDATES).otherwise(pl.Series(budgets[table["file"]]))
+    # So few votes are mostly chance, and are worth a look only among the first candidates.
+    budget = (
+        pl.when(pl.col("votes") < _SURE_VOTES)
+        .then(_MIN_CANDIDATES)
+        .otherwise(pl.Series(budgets[table["file"]]))
+    )
     return table.filter(pl.int_range(pl.len()).over("file") < budget)
 
 
@@ -127,7 +132,7 @@ def _sorted_groups(peaks: _Peaks, fan: int) -> np.ndarray:
 
 
 def _votes(own: _Peaks, index: np.ndarray, others: _Peaks) -> pl.DataFrame:
-    """For each two files that share groups: the shifts in frames on which those agree."""
+    """For two files that share groups: each shift in frames, and how many peaks vote for it."""
     groups, mask = _sorted_groups(others, _SEARCH_FAN), (np.uint64(1) << _POSITION_BITS) - 1
     first = np.searchsorted(index, groups & ~mask).clip(max=len(index) - 1)
     groups, first = (part[index[first] ^ groups <= mask] for part in (groups, first))
@@ -137,11 +142,13 @@ def _votes(own: _Peaks, index: np.ndarray, others: _Peaks) -> pl.DataFrame:
     slots = first[hit] + (hit * _MAX_HITS_OF_A_GROUP + turn) % counts[hit]
     here, there = index[slots] & mask, groups[hit] & mask
     shifts = others.frame[there] - own.frame[here]
-    table = pl.DataFrame({"file": own.file[here], "other": others.file[there], "shift": shifts})
+    table = pl.DataFrame(
+        {"file": own.file[here], "other": others.file[there], "shift": shifts, "peak": here}
+    )
     # Twice, so that two shifts which differ by a frame fall together in one of the rounds.
     rounds = (
         table.group_by("file", "other", step=(pl.col("shift") + half) // 4).agg(
-            pl.col("shift").median().round().cast(pl.Int64), votes=pl.len()
+            pl.col("shift").median().round().cast(pl.Int64), votes=pl.n_unique("peak")
         )
         for half in (0, 2)
     )
@@ -151,10 +158,16 @@ def _votes(own: _Peaks, index: np.ndarray, others: _Peaks) -> pl.DataFrame:
     return found.sort("place", "votes", "shift").unique("place", keep="last").drop("place")
 
 
-def _shared_stretch(
-    file: File, peaks: np.ndarray, original: File, shift_frames: int
-) -> tuple[Copy, int, int] | None:
-    """The copy that the peaks suggest, and the samples of it in which to compare the waves."""
+class _Suspect(NamedTuple):
+    """A copy that the peaks suggest, and the samples of it in which to compare the waves."""
+
+    copy: Copy
+    start: int
+    end: int
+    peaks_per_second: float
+
+
+def _suspect(file: File, peaks: np.ndarray, original: File, shift_frames: int) -> _Suspect | None:
     shift = shift_frames * _HOP_SAMPLES
     first, last = max(0, -shift), min(file.sketch.num_samples, original.sketch.num_samples - shift)
     peaks = peaks[slice(*np.searchsorted(peaks, [n // _HOP_SAMPLES << 8 for n in (first, last)]))]
@@ -167,7 +180,9 @@ def _shared_stretch(
     if end - start < _WHOLE_SHARE * len(peaks):
         first, last = max(first, places[0]), min(last, places[-1] + 4 * _HOP_SAMPLES)
     at = _loudest_start(file.sketch.levels(), first, last)
-    return Copy(file.path, original.path, first, last, shift), at, min(last, at + _COMPARED_SAMPLES)
+    copy = Copy(file.path, original.path, first, last, shift)
+    rate = SAMPLE_RATE / max(last - first, 2 * _COMPARED_SAMPLES)  # a clip's ends have peaks too
+    return _Suspect(copy, at, min(last, at + _COMPARED_SAMPLES), len(places) * rate)
 
 
 def _loudest_start(levels: np.ndarray, first: int, last: int) -> int:
@@ -178,8 +193,8 @@ def _loudest_start(levels: np.ndarray, first: int, last: int) -> int:
     return first + (int(windows.argmax()) * FRAME_SAMPLES if len(windows) else 0)
 
 
-def _confirmed(stretch: tuple[Copy, int, int]) -> Copy | None:
-    copy, start, end = stretch
+def _confirmed(suspect: _Suspect) -> Copy | None:
+    copy, start, end, peaks_per_second = suspect
     if end - start < _MIN_COMPARED_SAMPLES:
         return None
     wave = read(copy.path, start, end)
@@ -188,7 +203,9 @@ def _confirmed(stretch: tuple[Copy, int, int]) -> Copy | None:
     is_copy = (
         np.median(by_bin) >= _MIN_COHERENCE
         and np.average(by_bin, weights=power.mean(axis=0)) >= _MIN_SHARED_POWER
-        and not _is_tone_or_noise(power)
+        and not _is_tone(power)
+        # Loud music can be as steady as noise, but it has far more peaks.
+        and (peaks_per_second > _MAX_PEAKS_OF_NOISE or not _is_steady(power))
     )
     return copy._replace(shift=copy.shift + lag) if is_copy else None
 
@@ -224,11 +241,15 @@ def coherence(wave: np.ndarray, other: np.ndarray) -> tuple[int, np.ndarray]:
     return lag, np.abs((a * b.conj()).mean(axis=0)) ** 2 / one / two
 
 
-def _is_tone_or_noise(power: np.ndarray) -> bool:
+def _is_tone(power: np.ndarray) -> bool:
     """`power` is `(segments, bins)`. The tone may glide, or come and go."""
-    unsteadiness = np.log(power.mean(axis=0)).mean() - np.log(power).mean()  # 0.58 for noise
     is_aside = np.abs(np.arange(power.shape[1]) - power.argmax(axis=1)[:, None]) > _TONE_BINS
-    return unsteadiness < _MIN_UNSTEADINESS or power[is_aside].sum() < _MIN_ASIDE * power.sum()
+    return power[is_aside].sum() < _MIN_ASIDE * power.sum()
+
+
+def _is_steady(power: np.ndarray) -> bool:
+    """In noise, the log of a bin's mean is 0.58 above the mean of its log."""
+    return np.log(power.mean(axis=0)).mean() - np.log(power).mean() < _MIN_UNSTEADINESS
 
 
 def _spectra(wave: np.ndarray) -> np.ndarray:

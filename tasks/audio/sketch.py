@@ -21,7 +21,7 @@ _TILT = np.sqrt(_BINS).astype(np.float32)  # or the lowest harmonics would have 
 _REACH_FRAMES, _REACH_BINS = 2, 24
 # It is also within 35 dB of the loudest in half a second, and 12 dB above what its bin mostly has.
 _LOUDEST_FRAMES, _BELOW_LOUDEST, _ABOVE_USUAL = 31, 10 ** (-35 / 20), 10 ** (12 / 20)
-_CHUNK_SECONDS = 20
+_CHUNK_SECONDS = 15  # longer spectrograms no longer fit the processor's cache
 _LOWEST_LEVEL_DB, _STEPS_PER_DB = -127.5, 2
 _LEVELS = 10 ** ((np.arange(256) / _STEPS_PER_DB + _LOWEST_LEVEL_DB) / 20)
 

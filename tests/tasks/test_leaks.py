@@ -145,6 +145,13 @@ def test_silence_hiss_and_tones_are_no_copies(demo, tmp_path):
     assert "2 clip(s) of train have no sound: m.csv line 32, m.csv line 35." in facts["notes"]
 
 
+def test_a_loud_and_steady_passage_hides_no_copy(demo, tmp_path):
+    wave = np.concatenate([*(audio.read(row["path"]) for row in demo[:5]), hiss(5, 0.25)])
+    rows = [demo[0] | {"path": write_audio(tmp_path / "a.wav", wave)}, *with_dev(demo[5:])]
+    with pytest.raises(UserError, match="the same audio as"):
+        check(tmp_path, [*rows, as_test(write_audio(tmp_path / "b.wav", wave / 2))])
+
+
 def test_a_shared_jingle_is_no_copy(demo, tmp_path):
     jingle, *waves = (audio.read(row["path"]) for row in demo[:7])
     first, second = (np.concatenate([jingle[: 2 * RATE], *waves[n : n + 3]]) for n in (0, 3))
