@@ -8,7 +8,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.progress import say
-from ...leaderboard.record.storage import read_result, read_scores
+from ...leaderboard.record.storage import read_result, read_scores, with_sample_spans
 from ...tasks.audio.index import index_usable_audio
 from ...tasks.augmentation import AugmentationSpec
 from ...tasks.protocol.leaks import find_leaks
@@ -49,12 +49,7 @@ def _heard_clips(run_dir: Path, spec: DataSpec, cache_dir: Path) -> pl.DataFrame
     """Train and dev. A folder without their list holds dev's scores, and names its corpus."""
     with suppress(OSError, pl.exceptions.PolarsError):
         return pl.read_parquet(run_dir / HEARD_FILE, columns=HEARD_COLUMNS, glob=False)
-    span = pl.col("audio_key").str.split(":")
-    dev = read_scores(run_dir, "dev").with_columns(
-        split=pl.lit("dev"),
-        start_sample=span.list[-2].cast(int),
-        end_sample=span.list[-1].cast(int),
-    )
+    dev = with_sample_spans(read_scores(run_dir, "dev")).with_columns(split=pl.lit("dev"))
     tables, is_whole = [dev.select(HEARD_COLUMNS)], False
     with suppress(UserError):
         data = prepare(replace(spec, test_sets=(), augmentation=AugmentationSpec()), cache_dir)

@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 from ... import UserError, upstreams
 from ..._utils.progress import say
 from ...leaderboard.record.identity import same_signatures
 from ...leaderboard.record.schema import Result
-from ...leaderboard.record.storage import read_result, read_scores
+from ...leaderboard.record.storage import read_result, read_scores, with_sample_spans
 from ...tasks.audio.paths import file_of
 from ...tasks.metrics.scores import Scores
 from ...tasks.protocol.task_data import TaskData
@@ -92,10 +91,7 @@ def _check_dev_scores(system: System, result: Result) -> None:
     if stored is None or not all(Path(file_of(path)).is_file() for path in table["path"]):
         say("This run's plugin cannot be checked here. Make sure that it is unchanged.")
         return
-    span = pl.col("audio_key").str.split(":")
-    clips = table.with_columns(
-        start_sample=span.list[-2].cast(int), end_sample=span.list[-1].cast(int)
-    )
+    clips = with_sample_spans(table)
     if np.abs(np.exp(system.clip_scores(clips)) - np.exp(stored)).max() > 0.05:
         raise UserError(
             _CHANGED.format(part="head" if system.config.head_spec.is_plugin else "upstream")

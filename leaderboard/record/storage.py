@@ -38,6 +38,14 @@ def clip_table(clips: pl.DataFrame) -> pl.DataFrame:
     return table.drop("origin", "split", "start_sample", "end_sample", "vocals", strict=False)
 
 
+def with_sample_spans(scores: pl.DataFrame) -> pl.DataFrame:
+    """Give back the `start_sample` and `end_sample` that `clip_table` put into `audio_key`."""
+    span = pl.col("audio_key").str.split(":")
+    return scores.with_columns(
+        start_sample=span.list[-2].cast(int), end_sample=span.list[-1].cast(int)
+    )
+
+
 def num_outputs(data: Mapping[str, Any]) -> int:
     """Of a head on the data that these `DataFacts` describe."""
     return len(data.get("tokens", data["languages"]))

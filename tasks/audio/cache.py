@@ -48,8 +48,9 @@ def load(cache_dir: Path, keys: Iterable[str]) -> dict[str, AudioInfo]:
     }
 
 
-def sketch_places(cache_dir: Path, keys: Iterable[str]) -> dict[str, str]:
-    return {key: place for key, *_, place in _entries(cache_dir, keys)}
+def sketch_places(cache_dir: Path, keys: Iterable[str]) -> dict[str, tuple[int, str]]:
+    """Each file's number of samples, and the place of its sketch."""
+    return {key: (int(size), place) for key, _, size, _, place in _entries(cache_dir, keys)}
 
 
 def read_sketch(cache_dir: Path, place: str) -> bytes | None:

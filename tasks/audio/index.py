@@ -75,19 +75,15 @@ def damage_notes(clips: pl.DataFrame) -> list[str]:
 def sketches(paths: Sequence[str], cache_dir: Path) -> dict[str, Sketch]:
     """Of files that have been indexed. One that the cache has lost is made again."""
     keys = list(cache.file_keys(paths, [stamp(file_of(path)) for path in paths]))
-    places, infos = cache.sketch_places(cache_dir, keys), cache.load(cache_dir, keys)
-    inspect = functools.cache(audio.inspect)
+    places, inspect = cache.sketch_places(cache_dir, keys), functools.cache(audio.inspect)
 
-    def read(path: str, key: str) -> bytes:
-        stored = key in places and cache.read_sketch(cache_dir, places[key])
-        return stored or inspect(path).sketch
-
-    return {
-        path: Sketch(
-            (infos.get(key) or inspect(path)).num_samples, functools.partial(read, path, key)
+    def sketch(path: str, key: str) -> Sketch:
+        size, place = places.get(key) or (inspect(path).num_samples, None)
+        return Sketch(
+            size, lambda: (place and cache.read_sketch(cache_dir, place)) or inspect(path).sketch
         )
-        for path, key in zip(paths, keys, strict=True)
-    }
+
+    return {path: sketch(path, key) for path, key in zip(paths, keys, strict=True)}
 
 
 def check_unchanged(path: str, content: str) -> None:

@@ -6,7 +6,14 @@ from pathlib import Path
 from ... import UserError
 from ..manifest.corpus import Corpus, to_corpus
 from ..manifest.lookalikes import UnsettledError
-from ..manifest.roles import NONE, SPAN, Choices, check_choices_are_met, parse_choices
+from ..manifest.roles import (
+    NONE,
+    SPAN,
+    Choices,
+    check_choices_are_met,
+    declined_roles,
+    parse_choices,
+)
 from . import layouts, output
 from .output import default_files_folder
 
@@ -30,7 +37,7 @@ def open_corpora(sources: Sequence[str], columns: Choices) -> dict[str, Corpus]:
 
     A `none` that answers a question about a further corpus takes no column from the first.
     """
-    declined = {role for role, name in parse_choices(columns).items() if name.lower() == NONE}
+    declined = declined_roles(parse_choices(columns))
     chosen = {role: name for role, name in columns.items() if role not in declined}
     first, *further = dict.fromkeys(sources)
     corpora = {source: _open_settled(source, chosen, declined) for source in further}

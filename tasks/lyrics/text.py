@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ... import UserError
 from ..._utils.files import read_text
+from ..._utils.wording import some
 from . import repeats, timed, unsung
 from .unsung import MAX_LABEL_CHARACTERS, Line, Notes
 from .words import plain, split_words
@@ -58,9 +59,8 @@ def read_lyrics(path: Path, report: Callable[[str], None] | None = None) -> list
         raise UserError(f"{path} holds no words to sing. Write one sung line on each line.")
     for kind, texts in notes.items():
         if report and (texts := list(dict.fromkeys(texts))):
-            more = f" and {len(texts) - _NUM_EXAMPLES:,} more" * (len(texts) > _NUM_EXAMPLES)
-            examples = ", ".join(f"'{own[:60]}'" for own in texts[:_NUM_EXAMPLES])
-            report(f"{kind.format(path.name)}: {examples}{more}.")
+            examples = some([f"'{own[:60]}'" for own in texts], _NUM_EXAMPLES)
+            report(f"{kind.format(path.name)}: {examples}.")
     return words
 
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.wording import listed, some
+from ..audio.paths import CHANNEL_MARK
 from ..limits import MAX_LABEL_CHARACTERS, MAX_LANGUAGES, MAX_SPLITS
 from . import labels, spans, speakers
 from .lookalikes import refuse_columns
@@ -231,7 +232,7 @@ def _with_splits(clips: pl.DataFrame) -> pl.DataFrame:
 def _with_ids(clips: pl.DataFrame) -> pl.DataFrame:
     start, end = (pl.col(name).cast(pl.String) for name in ("start", "end"))
     span = pl.format("@{}-{}", start.fill_null("0.0"), end.fill_null("")).replace("@0.0-", "")
-    channel = pl.col("path").str.extract(r"(#channel=\d+)$").fill_null("")
+    channel = pl.col("path").str.extract(rf"({CHANNEL_MARK}\d+)$").fill_null("")
     place = pl.col("typed_path").str.strip_suffix(channel) + channel + span
     clips = clips.with_columns(pl.col("id").fill_null(place).str.normalize()).drop("typed_path")
     refuse(

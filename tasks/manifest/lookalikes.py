@@ -14,8 +14,8 @@ from ... import UserError
 from ..audio.paths import CHANNEL_MARK
 from . import spans
 from .headings import is_count, is_description, noun, word_set
-from .roles import NONE, SPAN, Choices
-from .span_lookalikes import unused_span
+from .roles import NONE, SPAN, Choices, declined_roles
+from .span_lookalikes import unused_span, varies_in_a_file
 from .spelling import is_missing, split_in_name, words
 
 VOICES = word_set(
@@ -89,7 +89,7 @@ def refuse_columns(
 
 def open_roles(clips: pl.DataFrame, choices: Choices) -> set[str]:
     """The roles that no row fills, and that the user has not declined."""
-    declined = {role for role, name in choices.items() if name.lower() == NONE}
+    declined = declined_roles(choices)
     declined |= set(SPAN) if declined.intersection(SPAN) else set()
     empty = {role for role in ("speaker", "split", "start", "end") if not clips[role].count()}
     has_channels = clips["path"].str.contains(CHANNEL_MARK, literal=True).any()
@@ -173,9 +173,7 @@ def _spells_a_split(cells: pl.Series) -> bool:
 def _is_channel(clips: pl.DataFrame, column: pl.Series) -> bool:
     if not spans.names_channels(column) or is_count(column.name):
         return False
-    rows = clips.select("path", "start", "end").with_columns(cell=column)
-    tells_rows_apart = rows.n_unique() > rows.drop("cell").n_unique()
     has_sides = column.str.contains("^(?i:left|right|f?[lr]|ch.*)$").all()
-    is_named = noun(column.name) in _CHANNELS
-    probed = spans.probed(rows.select("path"))["path"]
-    return (is_named or has_sides or tells_rows_apart) and (spans.channel_counts(probed) > 1).any()
+    if not (noun(column.name) in _CHANNELS or has_sides or varies_in_a_file(clips, column)):
+        return False
+    return (spans.channel_counts(spans.probed(clips.select("path"))["path"]) > 1).any()

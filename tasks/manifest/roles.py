@@ -32,7 +32,7 @@ _UNITS = ("s", "sec", "secs", "seconds", "ms", "msec", "milliseconds")
 def find_roles(headings: Sequence[str], choices: Choices) -> dict[str, str]:
     """The heading of each role that has one. A choice that is not among them is passed over."""
     chosen = {role: name for role in choices if (name := _named(choices[role], headings))}
-    declined = {role for role in choices if choices[role].lower() == NONE}
+    declined = declined_roles(choices)
     declined |= set(SPAN) if "start" in declined else set()
     # A trailing underscore sets a column aside, as `data prepare` does with a dataset's `start_`.
     free = {_without_unit(name): name for name in reversed(headings) if name[-1:] != "_"}
@@ -44,6 +44,10 @@ def find_roles(headings: Sequence[str], choices: Choices) -> dict[str, str]:
         if heading := chosen.get(role) or next((n for n in usual if n not in taken), None):
             found[role] = heading
     return found
+
+
+def declined_roles(choices: Choices) -> set[str]:
+    return {role for role, name in choices.items() if name.lower() == NONE}
 
 
 def parse_choices(given: Mapping[str, str]) -> dict[str, str]:

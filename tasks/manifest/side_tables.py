@@ -15,6 +15,7 @@ from typing import NamedTuple
 import polars as pl
 
 from .. import audio
+from ..audio.paths import CHANNEL_MARK
 from .headings import noun
 from .lookalikes import VOICES, UnsettledError, lookalikes, open_roles
 from .roles import NONE, SPAN, Choices, find_roles
@@ -25,7 +26,7 @@ _HEAD_BYTES, _HEAD_ROWS = 1 << 20, 20_000
 _MAX_TABLES, _MAX_SUBFOLDERS = 200, 20
 _TABLE = re.compile(r"(?i)^[^.]*$|\.(csv|tsv|txt|lst|list|jsonl?|parquet|xlsx|rttm)$")
 _RTTM = ["type", "file", "number", "start", "duration", "spelling", "kind", "speaker"]
-_AUDIO_SUFFIX = rf"(?i)({'|'.join(map(re.escape, sorted(audio.SUFFIXES)))})(#channel=\d+)?$"
+_AUDIO_SUFFIX = rf"(?i)({'|'.join(map(re.escape, sorted(audio.SUFFIXES)))})({CHANNEL_MARK}\d+)?$"
 
 
 class SideTable(NamedTuple):

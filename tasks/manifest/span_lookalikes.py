@@ -56,13 +56,13 @@ def _unnamed(
     """A cell such as `1.5-4`, or two rising times under any names, such as `t0` and `t1`."""
     for column in (column for column in columns if not is_description(column.name)):
         is_range = column.str.contains(_RANGE).all()
-        if is_range and (noun(column.name) in _SPANS or _varies_in_a_file(clips, column)):
+        if is_range and (noun(column.name) in _SPANS or varies_in_a_file(clips, column)):
             return {"start": column}
     for start, end in pairwise(times):
         pair = {"start": start, "end": end}
         are_a_pair = start.name[:1] == end.name[:1] and not is_description(end.name)
         if (_number(start) < _number(end)).all() and (
-            _varies_in_a_file(clips, start) or (are_a_pair and spans.cuts_files(clips, pair))
+            varies_in_a_file(clips, start) or (are_a_pair and spans.cuts_files(clips, pair))
         ):
             return pair
     return {}
@@ -74,12 +74,12 @@ def _cuts_files(clips: pl.DataFrame, found: dict[str, pl.Series]) -> bool:
     return (
         list(times) == ["start"]
         or ("start" in times and not all(map(spans.has_known_unit, found.values())))
-        or any(_varies_in_a_file(clips, column) for column in found.values())
+        or any(varies_in_a_file(clips, column) for column in found.values())
         or spans.cuts_files(clips, times)
     )
 
 
-def _varies_in_a_file(clips: pl.DataFrame, column: pl.Series) -> bool:
+def varies_in_a_file(clips: pl.DataFrame, column: pl.Series) -> bool:
     rows = clips.select("path", "start", "end")
     return rows.with_columns(cell=column).n_unique() > rows.n_unique()
 
