@@ -18,6 +18,7 @@ from .. import UserError
 Stamp = tuple[int, int, int]
 Outcome = TypeVar("Outcome")
 _REMOVALS = 20
+_SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 
 
 def home() -> Path:
@@ -91,10 +92,16 @@ def despite_removal(action: Callable[[], Outcome]) -> Outcome:
     return action()
 
 
+def final_name(path: Path) -> str:
+    """A file's own name, or for the scratch file of an `atomic` write the one that it is to get."""
+    return found[1] if (found := _SCRATCH.fullmatch(path.name)) else path.name
+
+
 def remove_scratch(folder: Path, name: str = "*") -> None:
     """Remove the scratch files of killed `atomic` writes. No writer may still be running."""
-    for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
-        scratch.unlink(missing_ok=True)
+    for scratch in folder.glob(f".{name}.*.partial"):
+        if final_name(scratch) != scratch.name:
+            scratch.unlink(missing_ok=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Where a key applies."""
 
-from ...upstreams.options import with_options
 from .schema import Condition
 
 TRAIN_SPLIT = Condition("in tasks with a train split", lambda c: not c.task_spec.annotations)
@@ -34,10 +33,7 @@ FITTED_INPUT = Condition(  # nothing would learn the weights of a mix
 )
 MAY_HAVE_CLASSIFIER = Condition(
     "with `lda` or `codebook` on one `hf:` checkpoint",
-    lambda c: (
-        c.head_spec.takes_classifier
-        and with_options(c.named_card, c.upstream_options).may_have_classifier
-    ),
+    lambda c: c.head_spec.takes_classifier and c.encoder_card.may_have_classifier,
 )
 UNNORMED = Condition(
     "for MFCC, PLLR and joined upstreams", lambda c: c.card and c.card.stays_unnormed

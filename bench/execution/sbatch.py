@@ -17,7 +17,8 @@ from submitit.helpers import Checkpointable, clean_env
 from ... import UserError
 from ..._utils.progress import say
 from ..._utils.threads import CORES_VARIABLE
-from ..config.keys import CPUS_PER_GPU, GB_PER_CPU, LEAST_GB, Config
+from ..config.execution_keys import CPUS_PER_GPU, GB_PER_CPU, LEAST_GB
+from ..config.keys import Config
 from ..runs.status import SLURM_FOLDER
 
 # What a user or a site sets on purpose, as opposed to what describes the current allocation.

@@ -4,11 +4,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..._utils.files import stamp
+from ..._utils.files import final_name, stamp
 
 _FOLDER = "endings"
-# What a killed write has left counts too, and goes in its turn.
-_FILE = re.compile(r"\.?[0-9a-f]{16}\.checkpoint(\.[0-9a-f]{8}\.partial)?")
+_FILE = re.compile(r"[0-9a-f]{16}\.checkpoint")
 _SHARE_OF_BUDGET = 0.2
 
 
@@ -21,8 +20,8 @@ def room_bytes(max_gb: float) -> float:
 
 
 def sizes(cache_dir: Path) -> dict[Path, int]:
-    """In bytes, the newest first."""
-    paths = (path for path in (cache_dir / _FOLDER).glob("*") if _FILE.fullmatch(path.name))
+    """In bytes, the newest first. What a killed write has left counts too."""
+    paths = (path for path in (cache_dir / _FOLDER).glob("*") if _FILE.fullmatch(final_name(path)))
     stamps = {path: found for path in paths if (found := stamp(path))}
     return {path: stamps[path][0] for path in sorted(stamps, key=lambda path: -stamps[path][1])}
 

@@ -141,18 +141,19 @@ class Learner(nn.Module):
         if self.upstream is not None:
             set_training(self.upstream, training and epoch >= self.config.train.warmup_epochs)
 
-    def trained_weights(self) -> dict[str, Tensor]:
-        """Copies of all that training changes: no frozen weight of the upstream is among them."""
+    def _trained_state(self) -> dict[str, Tensor]:
+        """All that training changes: no frozen weight of the upstream is in it."""
         frozen = {
             name
             for name, parameter in self.named_parameters(remove_duplicate=False)
             if name.startswith("upstream.") and not parameter.requires_grad
         }
-        return {
-            name: tensor.to("cpu", copy=True).contiguous()
-            for name, tensor in self.state_dict().items()
-            if name not in frozen
-        }
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Copies, on the host."""
+        state = self._trained_state()
+        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
     def update(self, rate_factor: float = 1) -> None:
         train = self.config.train
@@ -206,7 +207,7 @@ class Learner(nn.Module):
         self.load_weights(trained)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        if differing := weights.keys() ^ self.trained_weights().keys():
+        if differing := weights.keys() ^ self._trained_state().keys():
             raise RuntimeError(f"the stored and the built model differ in {min(differing)}")
         self.load_state_dict(weights, strict=False)
 
