@@ -1,6 +1,9 @@
-"""Lists within sentences."""
+"""Lists within sentences, and text that is safe to show."""
 
+import re
 from collections.abc import Sequence
+
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ufffe\uffff]")
 
 
 def listed(items: Sequence[str]) -> str:
@@ -12,3 +15,7 @@ def some(items: Sequence[str], limit: int = 20, separator: str = ", ") -> str:
     """Enough of a list for a note, which may be about thousands of languages."""
     shown = separator.join(items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
