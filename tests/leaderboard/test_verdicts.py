@@ -24,7 +24,7 @@ HEARD = {"data.splits.dev.speakers_seen_in_train": 30}
 def shown(tmp_path, capsys, monkeypatch):
     """The texts of the board of `tmp_path`, and its records."""
     monkeypatch.setattr(build, "_write_figures", lambda *_: [])
-    monkeypatch.setattr(build, "_write_row_pages", lambda *_: None)
+    monkeypatch.setattr(build, "write_row_pages", lambda *_: None)
 
     def texts():
         leaderboard([tmp_path], out := tmp_path / ".site")
