@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .api.attribution import attribute
     from .api.evaluation import evaluate
     from .api.experiments import run, sweep
+    from .api.exporting import export
     from .api.fusion import fuse
     from .api.importing import import_scores
     from .api.prediction import predict
@@ -21,6 +22,7 @@ __all__ = [
     "align",
     "attribute",
     "evaluate",
+    "export",
     "fuse",
     "import_scores",
     "predict",
@@ -34,6 +36,7 @@ _MODULES = {
     "sweep": "api.experiments",
     "evaluate": "api.evaluation",
     "predict": "api.prediction",
+    "export": "api.exporting",
     "attribute": "api.attribution",
     "fuse": "api.fusion",
     "align": "api.alignment",

@@ -11,7 +11,18 @@ import typer
 from ... import UserError, __version__
 from ..._utils.errors import is_explained, reason
 from ..._utils.memory import keep_freed_memory
-from . import attribution, cache, data, experiments, leaderboard, lyrics, results, upstream, verify
+from . import (
+    attribution,
+    cache,
+    data,
+    experiments,
+    export,
+    leaderboard,
+    lyrics,
+    results,
+    upstream,
+    verify,
+)
 from .interrupt import interruptible
 
 app = typer.Typer(
@@ -22,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (experiments, leaderboard, results, attribution, lyrics, verify):
+for commands in (experiments, leaderboard, results, export, attribution, lyrics, verify):
     app.add_typer(commands.app)
 for group in (upstream, data, cache):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2], no_args_is_help=True)
