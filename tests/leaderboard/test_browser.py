@@ -1,62 +1,56 @@
-import shutil
-
 import pytest
 
 from lidbench.leaderboard.site.build import build_site
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
 
-playwright = pytest.importorskip("playwright.sync_api")
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
-
 HOSTILE = ["</script><script>alert(1)</script>", "=cmd", "_&% $x$ 語"]
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"))
+def index(demo, tmp_path_factory):
+    return build_site([demo], tmp_path_factory.mktemp("site")).page
 
 
-@pytest.fixture
-def page(browser):
-    """Fails its test on any console message, dialog or request that is not for a file."""
-    page, faults = browser.new_page(offline=True), []
-    page.set_default_timeout(10_000)
-    for event in ("console", "pageerror", "dialog", "requestfailed"):
-        page.on(event, lambda fault: faults.append(fault))
-    page.on("request", lambda r: r.url.startswith("file:") or faults.append(r.url))
-    yield page
-    page.close()
-    assert not faults
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    runs, languages = tmp_path_factory.mktemp("runs"), ["<b>", "=x", "a&b"]
+    for skill, name in zip((4, 2, 1), HOSTILE, strict=True):
+        facts = {"data.name": HOSTILE[0], "data.notes": HOSTILE}
+        skills = {"test": skill, "other": 1, **{f"test@{n}s": 5 - skill for n in range(1, 7)}}
+        run_dir = make_run(runs, name, skills, languages=languages, facts=facts)
+        add_attribution(run_dir, 25, 9, languages)
+    return build_site([runs], tmp_path_factory.mktemp("site")).page.parent
 
 
 def column(page, heading):
-    """The visible cells under a heading of the first ranking."""
-    table = page.locator("table.ranking").first
-    position = table.locator("thead th").all_text_contents().index(heading)
-    cells = table.locator(f"tbody tr:visible > :nth-child({position + 1})")
-    return [text.strip() for text in cells.all_text_contents()]
+    """The cells that are shown under a heading of the first table."""
+    return page.run(
+        """(table => {
+          const at = [...table.rows[0].cells].findIndex(cell => cell.textContent === args[0]);
+          const shown = [...table.tBodies[0].rows].filter(row => row.checkVisibility());
+          return shown.map(row => row.cells[at].textContent.trim());
+        })(document.querySelector("table.ranking"))""",
+        heading,
+    )
 
 
 def sort_by(page, heading):
-    page.get_by_role("button", name=heading).first.press("Enter")
+    page.press("table.ranking thead button", heading)
 
 
-def test_sort_filter_and_open_a_row(page, demo, tmp_path):
-    page.goto(build_site([demo], tmp_path).page.as_uri())
+def test_sort_filter_and_open_a_row(page, index):
+    page.open(index)
     sort_by(page, "Params")
     assert column(page, "Params") == ["0", "8.21M", "20.6M", "94.4M"]
     sort_by(page, "Params")
     assert column(page, "Params") == ["94.4M", "20.6M", "8.21M", "0"]
-    page.get_by_role("searchbox").fill("WHISPER apache")
+    page.fill("input", "WHISPER apache")
     assert column(page, "System") == ["whisper-base", "whisper-tiny"]
-    page.locator("table.ranking").first.get_by_role("link", name="whisper-tiny").press("Enter")
-    page.wait_for_url("**/rows/*")
-    assert page.locator("h1").inner_text() == "whisper-tiny"
-    headings = page.locator("h3").all_inner_texts()
-    assert {"Confusion matrix", "By language", "Loss by epoch"} <= set(headings)
-    assert "lidbench run" in page.locator("code").inner_text()
+    page.follow("table.ranking a", "whisper-tiny")
+    assert page.texts("h1") == ["whisper-tiny"]
+    assert {"Confusion matrix", "By language", "Loss by epoch"} <= set(page.texts("h3"))
+    assert "lidbench run" in page.texts("pre")[0]
 
 
 def test_each_metric_is_under_its_heading_and_sorts_best_first(page, tmp_path):
@@ -66,7 +60,7 @@ def test_each_metric_is_under_its_heading_and_sorts_best_first(page, tmp_path):
         scores = {"test": scores_predicting(predicted)}
         facts = {"task.metrics": metrics}
         make_run(tmp_path / "runs", name, splits={"test": clips}, scores=scores, facts=facts)
-    page.goto(build_site([tmp_path / "runs"], tmp_path / "site").page.as_uri())
+    page.open(build_site([tmp_path / "runs"], tmp_path / "site").page)
     assert column(page, "Accuracy (%)") == ["80.0", "70.0"]
     assert column(page, "Macro F1 (%)") == ["44.4", "67.0"]  # (16/18 + 0)/2, (10/13 + 4/7)/2
     assert column(page, "UAR (%)") == ["50.0", "81.2"]  # (1 + 0)/2, (5/8 + 1)/2
@@ -76,29 +70,21 @@ def test_each_metric_is_under_its_heading_and_sorts_best_first(page, tmp_path):
         assert column(page, "System")[0] == best
 
 
-def test_names_stay_text_and_fit_a_phone(page, tmp_path):
-    languages = ["<b>", "=x", "a&b"]
-    for skill, name in zip((4, 2, 1), HOSTILE, strict=True):
-        facts = {"data.name": HOSTILE[0], "data.notes": HOSTILE}
-        skills = {"test": skill, "other": 1, **{f"test@{n}s": 5 - skill for n in range(1, 7)}}
-        run_dir = make_run(tmp_path / "runs", name, skills, languages=languages, facts=facts)
-        add_attribution(run_dir, 25, 9, languages)
-    out = build_site([tmp_path / "runs"], tmp_path / "site").page.parent
-    others = [out / "published.html", min(out.glob("ranking-*.html"))]
-    page.set_viewport_size({"width": 360, "height": 700})
-    for path in [*(out / "rows").iterdir(), *others, out / "index.html"]:
-        page.goto(path.as_uri())
-        assert page.locator("script").count() == 1
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+def test_names_stay_text_and_fit_a_phone(page, hostile):
+    others = [hostile / "published.html", min(hostile.glob("ranking-*.html"))]
+    page.resize(360)
+    for path in [*(hostile / "rows").iterdir(), *others, hostile / "index.html"]:
+        page.open(path)
+        assert page.run("document.scripts.length") == 1
+        assert not page.scrolls_sideways
     assert column(page, "System") == HOSTILE
-    assert set(HOSTILE[1:]) <= set(page.locator("svg text").all_text_contents())
+    assert set(HOSTILE[1:]) <= set(page.texts("svg text"))
 
 
-def test_the_theme_follows_the_system_and_the_switch(page, tmp_path):
-    make_run(tmp_path / "runs")
-    page.emulate_media(color_scheme="dark")
-    page.goto(build_site([tmp_path / "runs"], tmp_path / "site").page.as_uri())
+def test_the_theme_follows_the_system_and_the_switch(page, index):
+    page.prefer_dark()
+    page.open(index)
     background = "getComputedStyle(document.body).backgroundColor"
-    assert page.evaluate(background) == "rgb(18, 21, 26)"
-    page.get_by_role("button", name="Switch between light and dark").click()
-    assert page.evaluate(background) == "rgb(255, 255, 255)"
+    assert page.run(background) == "rgb(18, 21, 26)"
+    page.click("#theme")
+    assert page.run(background) == "rgb(255, 255, 255)"
