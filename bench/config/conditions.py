@@ -28,7 +28,7 @@ FRAME_CLASSIFIER = Condition(
     lambda c: TRAINED_CLASSIFIER.holds(c) and MIXED.holds(c) and not c.head_spec.pools_first,
 )
 FITTED_INPUT = Condition(  # nothing would learn the weights of a mix
-    "when something is fitted",
+    "with a fitted head, `pca` or `units`",
     lambda c: MIXED.holds(c) and (c.head_spec.kind == "fitted" or c.pca or c.units),
 )
 MAY_HAVE_CLASSIFIER = Condition(

@@ -20,13 +20,13 @@ on_slurm = partial(private, applies=when.ON_SLURM)
 @dataclass
 class Cache:
     dir: str = local(
-        "Features and the audio index. Model files follow `HF_HOME`",
+        "Holds stored features. Models go to `HF_HOME`",
         lambda c: str(home()),
         shown_default="`LIDBENCH_HOME`, else the user's cache folder",
         normalise=spelling.path,
     )
     max_gb: float = local(
-        "The budget for stored features. Pooled ones [may exceed it](feeds.md#the-budget)",
+        "The [budget](feeds.md#the-budget) for stored features",
         50.0,
         at_least=0,
     )
@@ -43,7 +43,7 @@ class Wandb:
 class Slurm:
     partition: str | None = on_slurm("As in `sbatch`")
     cpu_partition: str | None = on_slurm(
-        "For the jobs that decode new audio and write the leaderboard",
+        "For jobs that need no GPU",
         shown_default="`slurm.partition`",
     )
     account: str | None = on_slurm("As in `sbatch`")
@@ -58,22 +58,20 @@ class Slurm:
         "For each job", shown_default=f"{CPUS_PER_GPU} for each GPU, or without one", at_least=1
     )
     gpus: int | None = on_slurm(
-        "For each job that extracts. One that trains takes `devices` of them",
+        "For each job that extracts. Training takes `devices`",
         shown_default="`devices` with `device=cuda` or `slurm.gpu_type`, else 0",
         at_least=0,
     )
     gpu_type: str | None = on_slurm("The site's name for it, such as `a100`")
-    gres: list[str] = on_slurm(
-        "As in `sbatch`, such as `gpu:a100:1`, for the same jobs", lambda c: []
-    )
+    gres: list[str] = on_slurm("As in `sbatch`, such as `gpu:a100:1`", lambda c: [])
     setup: list[str] = on_slurm("Shell lines that run before each job", lambda c: [])
     array_limit: int = on_slurm("Jobs of one upstream that run at once", 32, at_least=1)
     audio_hours: float | None = on_slurm(
-        "The audio that is worth a further job to decode or to extract it",
+        "The audio that is worth one more decoding or extraction job",
         shown_default="100 for each GPU; 5 to extract without one",
         above=0,
     )
-    wait: bool = on_slurm("Keep the command waiting until the jobs have ended", False)
+    wait: bool = on_slurm("Wait until the jobs have ended", False)
 
     @property
     def gres_gpus(self) -> int:

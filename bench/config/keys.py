@@ -28,12 +28,12 @@ corpus = partial(key, role=Role.INPUT, normalise=spelling.source)
 @dataclass
 class Window:
     train_seconds: float = seconds(
-        "The longest audio that the upstream sees at once",
+        "The longest training window. Longer clips are cut into equal parts",
         COMMON["window.train_seconds"],
         applies=when.TRAINING_WINDOWS,
     )
     eval_seconds: float = seconds(
-        "The same in dev and test", COMMON["window.eval_seconds"], applies=when.CLASSIFIER
+        "The same for dev and test", COMMON["window.eval_seconds"], applies=when.CLASSIFIER
     )
     vocals: bool = key(
         "Train on fixed-length chunks of the sung parts", False, applies=when.TRAINING_WINDOWS
@@ -42,13 +42,15 @@ class Window:
 
 @dataclass
 class Augmentation:
-    musan: str | None = folder("A folder of real noises, music and babble")
-    rooms: str | None = folder("A folder of real room responses")
+    musan: str | None = folder("A folder of noises, music and babble")
+    rooms: str | None = folder("A folder of room responses")
     speed: bool = key("Add copies at 0.9 and 1.1 times the speed", False, applies=when.NETWORK)
     telephone: bool = key("Add a telephone copy", False, applies=when.NETWORK)
-    specaugment: bool = key("Mask the head's input", False, applies=when.TRAINED_CLASSIFIER)
+    specaugment: bool = key(
+        "Mask spans of the head's input", False, applies=when.TRAINED_CLASSIFIER
+    )
     seed: int = key(
-        "Apart from `seed`, so that replicates share stored features",
+        "Seeds the corruption, so that runs with different `seed`s share features",
         0,
         at_least=0,
         at_most=2**32 - 1,
@@ -59,11 +61,16 @@ class Augmentation:
 @dataclass
 class Align:
     segment: bool = key(
-        "Cut songs at anchors", COMMON["align.segment"], applies=when.LYRICS, neutral=None
+        "Align a song's lyrics in segments",
+        COMMON["align.segment"],
+        applies=when.LYRICS,
+        neutral=None,
     )
-    separate: str | None = key("A Demucs model", needs=when.LYRICS, normalise=spelling.source)
+    separate: str | None = key(
+        "A Demucs model that isolates the vocals", needs=when.LYRICS, normalise=spelling.source
+    )
     run: str | None = key(
-        "A CTC run's folder or [name](names.md), as the recogniser",
+        "A CTC run to use as the recogniser",
         needs=when.LYRICS,
         normalise=spelling.run,
     )
@@ -72,7 +79,7 @@ class Align:
 @dataclass
 class Config:
     task: str = key(
-        "The [protocol](tasks.md): what is scored, and the defaults",
+        "The [protocol](tasks.md), with its own defaults",
         "lid",
         choices=list(TASKS),
         neutral=None,
@@ -92,33 +99,30 @@ class Config:
         normalise=spelling.sources,
     )
     label_map: dict[str, str] = key(
-        "The trained language that a [test set's label](evaluation.md#other-labels) stands for, "
-        "such as `label_map.radio.zh=cmn`",
+        "Renames a [test set's label](evaluation.md#other-labels), as in `label_map.radio.zh=cmn`",
         lambda c: {},
         applies=when.TEST_SETS,
         role=Role.EVALUATION,
     )
     conditions: list[str] = key(
-        "Also score each test split [cropped or corrupted](evaluation.md#conditions), such as "
-        "`1s,3s,telephone,noise-10db`",
+        "Also score each test split [cropped or corrupted](evaluation.md#conditions)",
         lambda c: [],
         applies=when.TRAIN_SPLIT,
         role=Role.EVALUATION,
         normalise=spelling.conditions,
     )
     columns: dict[str, str] = key(
-        "The heading of the [column that serves as `NAME`](data.md#which-column-is-what), such as "
-        "`columns.speaker=TalkerId`, or `none`. `columns.radio.speaker` is for one test set alone",
+        "The [column that serves as `NAME`](data.md#which-column-is-what), or `none`",
         lambda c: {},
         role=Role.INPUT,
     )
     skip_bad_audio: bool = key(
-        "Leave out and count clips with [bad audio](data.md#bad-audio), instead of stopping",
+        "Leave out [bad audio](data.md#bad-audio) instead of stopping",
         False,
         role=Role.EVALUATION,
     )
     head: str = key(
-        "The [model on the states](training.md#heads), or a whole system",
+        "The [model on the states](training.md#heads)",
         COMMON["head"],
         choices=HEAD_NAMES,
         form=("file.py:Class", ".*:.*"),
@@ -126,12 +130,12 @@ class Config:
         normalise=spelling.plugin,
     )
     head_options: dict[str, str] = key(
-        "A keyword argument of the head, such as `head_options.gaussians=1024`",
+        "An argument of the head",
         lambda c: {},
         normalise=spelling.head_options,
     )
     dev: str = key(
-        "`auto` makes [speaker folds](choices.md) if dev has training voices or lacks languages",
+        "Whether [speaker folds](choices.md) may replace a flawed dev split",
         "auto",
         choices=["auto", "given"],
         applies=when.FED,
@@ -143,20 +147,19 @@ class Config:
         needs=when.EMBEDDING,
     )
     upstream: str = key(
-        "A [card's name](upstreams.md), or [your own](plugins.md)",
+        "A [packaged model](upstreams.md), or [your own](plugins.md)",
         applies=when.UPSTREAM,
         role=Role.INPUT,
         normalise=spelling.plugin,
     )
     upstream_options: dict[str, str] = key(
-        "An [option of the upstream](plugins.md#options-as-keys), over its card's own, such as "
-        "`upstream_options.trim=true`",
+        "An [option of the upstream](plugins.md#options-as-keys)",
         lambda c: {},
         applies=when.UPSTREAM,
         normalise=spelling.upstream_options,
     )
     own_classifier: bool = key(
-        "The checkpoint's [own classifier](best.md#the-heads), if it has one, joins the head",
+        "The checkpoint's [own classifier](best.md#the-heads), if any, joins the head",
         False,
         applies=when.MAY_HAVE_CLASSIFIER,
     )
@@ -176,21 +179,21 @@ class Config:
         normalise=spelling.lower,
     )
     pca: int | None = key(
-        "Dimensions, [fitted on train](features.md)",
+        "[Reduce frames](features.md) to this many dimensions",
         at_least=1,
         applies=when.NETWORK,
         needs=when.MIXED,
     )
     units: int | None = key(
-        "K-means units, fitted on train",
+        "Quantise frames to this many k-means units",
         at_least=2,
         at_most=10_000,
         applies=when.NETWORK,
         needs=when.MIXED,
     )
     layers: str = key(
-        "`weighted` is a learned softmax-weighted sum of all states, and `3-6` one of those four. "
-        "In a sweep, `all` is each state alone",
+        "The states to use; several are summed with learned weights. In a sweep, `all` tries each "
+        "state alone",
         "weighted",
         unless=(when.FITTED_INPUT, "last"),
         choices=["weighted", "last"],
@@ -199,14 +202,14 @@ class Config:
         normalise=spelling.layers,
     )
     layer_norm: bool = key(
-        "Standardise each frame of each state before the sum",
+        "Standardise each state's frames before the sum",
         COMMON["layer_norm"],
         unless=(when.UNNORMED, False),
         applies=when.NETWORK,
         neutral=None,
     )
     fusion: str = key(
-        "`separate` gives each of the [joined upstreams](features.md) its own input to one head",
+        "Whether [joined upstreams](features.md) enter the head as one input or as several",
         "append",
         choices=["append", "separate"],
         applies=when.NETWORK,
@@ -227,7 +230,7 @@ class Config:
         normalise=spelling.precision,
     )
     seed: int = key(
-        "Initial weights, batch order, dropout, and the subset under a budget. Not the splits",
+        "Seeds training and the subset under `train.minutes` or `train.hours`, but not the splits",
         1,
         at_least=0,
         at_most=2**32 - 1,
@@ -251,9 +254,9 @@ class Config:
         applies=when.NETWORK,
         role=Role.EXECUTION,
     )
-    out: str = local("The folder of the run folders", "runs", normalise=spelling.path)
+    out: str = local("Where run folders go", "runs", normalise=spelling.path)
     device: str = local(
-        "`auto` takes a [GPU](gpus.md) if there is one",
+        "`auto` prefers a [GPU](gpus.md)",
         "auto",
         choices=["auto", "cpu", "cuda", "mps"],
         form=("cuda:N", r"cuda:\d+"),
@@ -262,12 +265,12 @@ class Config:
     devices: int = local("GPUs, or CPU processes, that train one run together", 1, at_least=1)
     cache: Cache = field(default_factory=Cache)
     launcher: str = private(
-        "Where jobs run: here, or on [Slurm](clusters.md#slurm)",
+        "[Where jobs run](clusters.md#slurm)",
         "local",
         choices=["local", "slurm"],
     )
     workers: int | None = private(
-        "Local processes that [extract or train at once](clusters.md#one-machine)",
+        "[Local processes](clusters.md#one-machine) that work at once",
         shown_default="one per GPU, or per 8 cores",
         at_least=1,
         applies=when.HERE,

@@ -21,13 +21,14 @@ _WRAPPER = textwrap.TextWrapper(100, "  ", " " * 28, break_on_hyphens=False)
 
 
 def describe_keys() -> str:
-    """As plain text."""
+    """As plain text, with each key's range and where it applies."""
     lines = []
     for title, roles in _TABLES.items():
         lines.append(f"\n{title}:")
         for key in (key for key in KEYS.values() if key.role in roles):
-            default = f" Default: {text}." if (text := _default(key)) else ""
-            plain = re.sub(r"`|\[|\]\(.*?\)", "", f"{key.label:<25} {_meaning(key)}{default}")
+            default = f" Default: {shown}." if (shown := _default(key)) else ""
+            text = f"{key.label:<25} {_meaning(key)}{_limits(key)}{default}"
+            plain = re.sub(r"`|\[|\]\(.*?\)", "", text)
             lines.append(_WRAPPER.fill(plain))
     return "\n".join(lines)
 
@@ -43,11 +44,16 @@ def with_tables(page: str) -> str:
 
 
 def _meaning(key: Key) -> str:
-    choices = [f"`{choice}`" for choice in (*key.choices, *key.form[:1])]
-    values = ", ".join(choices) or (key.type is not bool and key.allowed)
+    choices = ", ".join(f"`{choice}`" for choice in (*key.choices, *key.form[:1]))
+    return f"{key.meaning}. Takes {choices}." if choices else f"{key.meaning}."
+
+
+def _limits(key: Key) -> str:
+    """The manual's tables leave these out, since a refusal states them."""
+    values = key.type is not bool and key.allowed
     where = key.needs or key.applies
-    sentences = [key.meaning, values and f"Takes {values}", where and f"Applies {where.text}"]
-    return " ".join(f"{sentence}." for sentence in sentences if sentence)
+    sentences = [values and f"Takes {values}", where and f"Applies {where.text}"]
+    return "".join(f" {sentence}." for sentence in sentences if sentence)
 
 
 def _default(key: Key) -> str:

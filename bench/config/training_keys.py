@@ -38,9 +38,7 @@ class Train:
         at_least=1,
         neutral=None,
     )
-    updates: int | None = trained(
-        "A budget that no size of train changes. The epochs are then equal parts of it", at_least=1
-    )
+    updates: int | None = trained("A fixed number of updates, divided among the epochs", at_least=1)
     batch_size: int = trained(
         "Windows per step, over all devices",
         lambda c: (COMMON if c.frozen else FINETUNING)["train.batch_size"],
@@ -50,7 +48,7 @@ class Train:
     )
     accumulate: int = trained("Steps per update", 1, at_least=1)
     lr: float = rate(
-        "Adam's rate for the layer mix and the head",
+        "Adam's learning rate for the head and layer weights",
         lambda c: c.head_spec.lr,
         shown_default="0.001; 0.01 for `linear`",
         applies=when.TRAINED,
@@ -58,20 +56,21 @@ class Train:
     beta2: float = trained("Adam's second decay", 0.999, at_least=0, at_most=0.999999)
     weight_decay: float = trained("Adam's L2 penalty", 0.0, at_least=0)
     clip_norm: float | None = trained("The gradient's largest norm", above=0)
-    average: int = trained("How many of the best epochs' weights are averaged", 1, at_least=1)
+    average: int = trained("Average the weights of this many best epochs", 1, at_least=1)
     upstream_lr: float = rate(
-        "Adam's rate for the upstream", 2e-5, unless=(when.LORA, 3e-4), applies=when.FINETUNED
+        "The upstream's learning rate", 2e-5, unless=(when.LORA, 3e-4), applies=when.FINETUNED
     )
-    warmup_epochs: int = finetuned("Epochs in which only the head trains", 0, at_least=0)
+    warmup_epochs: int = finetuned(
+        "In finetuning, the first epochs, in which only the head trains", 0, at_least=0
+    )
     head_first: bool = finetuned(
-        "[Start from the frozen system](training.md#finetuning), and keep that unless dev improves",
+        "[Start finetuning](training.md#finetuning) from the trained frozen system",
         FINETUNING["train.head_first"],
         unless=(when.WARMING_UP, False),
         neutral=False,
     )
     tuned_share: float = key(
-        "The weights that are scored and kept lie this far from the frozen system's towards the "
-        "trained ones",
+        "With `train.head_first`, the share of the change in the weights that is kept",
         0.5,
         above=0,
         at_most=1,
@@ -79,39 +78,42 @@ class Train:
     )
     lr_warmup: float = _off_unless_head_first(
         "train.lr_warmup",
-        "The [rates rise](training.md#the-recipe) for this share of the updates, or from 1 on for "
-        "this many",
+        "The [rates rise](training.md#the-recipe) for this share of the updates, or for this many "
+        "if it is 1 or more",
     )
     lr_start: float = key(
-        "The share of the rates that they rise from",
+        "They rise from this share of their peak",
         0.0,
         at_least=0,
         at_most=1,
         applies=when.RISING,
     )
     lr_decay: float = _off_unless_head_first(
-        "train.lr_decay", "The rates fall for this last share of the updates", at_most=1
+        "train.lr_decay", "The rates fall for this last share of updates", at_most=1
     )
     lr_end: float = key(
-        "The share of the rates that they fall to", 0.05, above=0, at_most=1, applies=when.FALLING
+        "They fall to this share of their peak", 0.05, above=0, at_most=1, applies=when.FALLING
     )
     patience: int = trained(
         "Stop after this many epochs without a better dev loss. 0 never does", 0, at_least=0
     )
     stop_after: int | None = trained(
-        "End after this epoch of the plan, which [scores an interrupted run]"
-        "(training.md#stopping-and-going-on)",
+        "[Stop and score](training.md#stopping-and-going-on) after this epoch",
         at_least=1,
     )
     crop_seconds: float | None = key(
-        "Each step takes a random crop of this length from each longer window",
+        "Train on random crops of this length",
         at_least=0.1,
         applies=when.TRAINED_CLASSIFIER,
     )
-    checkpointing: bool = finetuned("Recompute each block's activations to save memory", False)
-    cnn: bool = key("Train the CNN too", False, applies=when.FULL)
+    checkpointing: bool = finetuned("Recompute activations to save memory", False)
+    cnn: bool = key("Finetune the upstream's CNN too", False, applies=when.FULL)
     lora_rank: int = key(
-        "Also LoRA's alpha", COMMON["train.lora_rank"], at_least=1, applies=when.LORA, neutral=None
+        "LoRA's rank and alpha",
+        COMMON["train.lora_rank"],
+        at_least=1,
+        applies=when.LORA,
+        neutral=None,
     )
     minutes: float | None = key("Training audio per language", above=0, applies=when.TRAIN_SPLIT)
     hours: float | None = key("Training audio in all", above=0, applies=when.TRAIN_SPLIT)
@@ -122,13 +124,14 @@ class Train:
         choices=["shuffle", "upsample", "sorted"],
     )
     language_exponent: float = exponent(
-        "1 draws languages in proportion, 0 uniformly", COMMON["train.language_exponent"]
+        "In upsampling, 1 draws languages in proportion, 0 uniformly",
+        COMMON["train.language_exponent"],
     )
     source_exponent: float = exponent(
         "The same for a language's sources", COMMON["train.source_exponent"]
     )
     batches_per_epoch: int | None = key(
-        "The steps between two scorings of dev",
+        "An epoch's length with the `sorted` sampler",
         unless=(when.BUDGETED, None),  # the budget replaces a task's default
         shown_default="one pass",
         at_least=1,
@@ -159,5 +162,7 @@ class Aam:
         at_most=1,
         needs=when.TRAINED_CLASSIFIER,
     )
-    scale: float = key("The factor on the cosines", 30.0, above=0, applies=when.AAM)
-    subcentres: int = key("Centres for each language", 1, at_least=1, at_most=64, applies=when.AAM)
+    scale: float = key("The margin's factor on the cosines", 30.0, above=0, applies=when.AAM)
+    subcentres: int = key(
+        "The margin's centres for each language", 1, at_least=1, at_most=64, applies=when.AAM
+    )
