@@ -2,6 +2,28 @@
 
 python benchmarks/alignment.py MANIFEST                 accuracy by split and language
 python benchmarks/alignment.py MANIFEST --minutes 60    speed and memory on songs joined end to end
+
+With wav2vec2-base-960h and no separation. All costs were chosen on the train and dev songs.
+
+    songs                       mean error   median error   within 0.3 s
+    English, 3 train and dev        0.44 s         0.09 s           0.77
+    English, 7 test                 0.21 s         0.05 s           0.89
+    English, all 10                 0.28 s         0.06 s           0.85
+      by one plain Viterbi pass     0.67 s                          0.84
+    Others, 5 train and dev         0.27 s         0.04 s           0.85
+    Others, 3 test                  1.88 s         0.07 s           0.76
+    Others, all 8                   0.88 s         0.05 s           0.82
+      by one plain Viterbi pass     1.44 s                          0.70
+
+One Spanish test song has a mean error of 4.1 s. Of the English words, 73% are anchors. The gain
+comes from the priors, the vocal activity and the biased decoding: with correct lyrics,
+`align.segment=false` is as accurate. In the 60-minute recording, of 4,880 words, the mean error is
+1.6 s and 80% are within 0.3 s.
+
+Of 50 foreign words put into each train and dev song, decoding left out a quarter, and the mean
+error of the other words rose to 3.6 s. Lyrics are refused unless they score 0.14 a letter better in
+their order than in reverse. These songs reach 0.20 to 3.13 with their own lyrics, and at most 0.11
+with another song's.
 """
 
 import argparse

@@ -3,6 +3,17 @@
     python benchmarks/halvings.py RUNS [SPLIT [HALVINGS]]
 
 Each half is written out as run folders of its own, and ranked as `lidbench leaderboard` ranks it.
+
+The figures below are for 20 halvings of 506 speakers of Common Voice in 30 languages. Four
+front-ends have three seeds each, and the six single layers of whisper-base-trim have one.
+
+                                                   on the other half:
+    rows                     gaps   called real   other sign   real the other way
+    Four front-ends           240           239            0                    0
+    With the layers         1,800         1,260            4                    0
+    The same, uncorrected   1,800         1,379           11                    0
+
+The four changes of sign are between layers that lie 2.4 and 3.0 points apart on the whole split.
 """
 
 import itertools

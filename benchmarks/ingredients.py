@@ -4,6 +4,9 @@
 
 No test split is read. Each row is one run, and its gain is over the row that it builds on. The
 95% intervals resample speakers. Name some rows to run only those.
+
+The table of docs/best.md comes from all rows with whisper-base-trim, and from `linear tuning` with
+whisper-tiny-trim. Its dev has 371 clips, and its other corpus 1,664.
 """
 
 import sys

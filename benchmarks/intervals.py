@@ -3,6 +3,25 @@
     python benchmarks/intervals.py [TEST_SETS]
 
 Voices have effects of deviation 1 in logits, of which 0.3 or 0.7 is particular to the system.
+
+Accuracy is 60, 78 or 96%. Unequal voices have log-normal numbers of clips, with a sigma of 1, and
+the others have 40. Voices that are not named are spread over 2 to 30 languages, and the others over
+5. Each case has 2,000 test sets, and each line gives the worst of its cases.
+
+                                      lowest coverage   most false winners
+    voices   speakers                 equal   unequal      equal   unequal
+         5   named                    96.2%     98.0%       3.9%      2.8%
+         5   named in half of clips   96.4%     98.0%       4.0%      2.8%
+         5   not named                96.0%     98.3%       3.9%      2.9%
+         9   named                    95.2%     95.8%       4.7%      3.6%
+         9   named in half of clips   97.9%     98.5%       4.8%      3.0%
+         9   not named                95.0%     96.3%       3.9%      3.2%
+        30   named                    95.5%     94.7%       3.8%      5.0%
+        30   named in half of clips  100.0%     99.7%       4.7%      4.1%
+        30   not named                95.6%     94.8%       4.7%      4.9%
+
+Every language has the same accuracy here. Where languages differ and are the unit, the interval
+includes that difference, and is wider than new voices alone would make it.
 """
 
 import itertools

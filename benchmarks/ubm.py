@@ -3,6 +3,9 @@
     python benchmarks/ubm.py [GAUSSIANS [FRAMES [WIDTH]]]
 
 Both get float32 frames and all cores.
+
+On 2 cores of an AMD EPYC, an iteration takes 0.13 to 0.15 s. scikit-learn took 1.2 to 1.4 s in the
+same runs, and as little as 0.36 s in others.
 """
 
 import sys

@@ -3,7 +3,33 @@
     python benchmarks/vocal_detectors.py MANIFEST
 
 The manifest's `words` column names a table of `start` and `end` seconds for each song.
-Needs `pip install silero-vad`. Prints the table of docs/vocals.md.
+Needs `pip install silero-vad`; 6.3 was measured, with OMP_NUM_THREADS=1.
+
+The figures below are for eight accompanied songs, 25.4 minutes, in English, French and Spanish:
+five from JamendoLyrics MultiLang and three from UltraStar Deluxe.
+
+    detector                          precision   recall   balanced accuracy   worst song
+    everything is vocal                   0.626    1.000               0.500        0.500
+    Silero VAD at 0.5                     0.957    0.592               0.774        0.583
+    Silero VAD at 0.2                     0.852    0.793               0.781        0.447
+    Silero VAD at 0.05                    0.786    0.906               0.746        0.451
+    Silero VAD at 0.02                    0.782    0.930               0.748        0.486
+    Silero VAD, smoothed and tuned        0.914    0.694               0.792        0.499
+    energy                                0.867    0.601               0.724        0.655
+    vocal-band energy                     0.832    0.766               0.754        0.587
+    repetition removed                    0.830    0.700               0.730        0.494
+    two-stage harmonic/percussive         0.840    0.857               0.792        0.604
+    pitch glide                           0.881    0.856               0.832        0.662
+    the same as shipped, not held out     0.901    0.871               0.856        0.733
+
+A 10 ms frame is sung inside a word, or in a pause under 0.5 s between two words. Frames are pooled
+over songs, and "worst song" is the lowest balanced accuracy of any one. Counting every pause as
+unsung (`BREATH_SECONDS = 0`) lowers pitch glide to 0.754, harmonic/percussive to 0.739 and the best
+Silero row to 0.729.
+
+From "smoothed and tuned" to "pitch glide", each song is scored with the threshold and level scaling
+that were best on the other seven. The cue and its window lengths were picked on the same songs, and
+eight songs cannot settle a difference of a few points.
 """
 
 import sys

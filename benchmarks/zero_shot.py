@@ -5,6 +5,9 @@
 It takes every EVERY-th test clip. Each side is timed from decoded waves to answers, in turns over
 blocks of clips, so that a change in the machine's load reaches all alike. transformers is timed
 one clip at a time and in batches, and the faster counts.
+
+docs/zero-shot.md has the figures, for clips of 5.4 s on average. There, trimming costs at most 0.4
+points of accuracy when the answer is one of the corpus's languages, and 2 when it is any.
 """
 
 import sys
