@@ -7,17 +7,25 @@ from ..record.schema import Result
 _HAS_FOLDER = re.compile(r"(?:^|[:=]|(?<!\+)\+)(?:(?:/+[^/]+|~[^/]*|\.\.)/+[\w.]|\\)")
 
 
+def has_folder(text: str) -> bool:
+    return bool(_HAS_FOLDER.search(text))
+
+
 def file_name(text: str) -> str:
     """Of a manifest's cell, such as a clip's id, or of a candidate upstream."""
-    return re.split(r"[/\\]", text.partition("?")[0])[-1] if _HAS_FOLDER.search(text) else text
+    return re.split(r"[/\\]", text.partition("?")[0])[-1] if has_folder(text) else text
+
+
+def public_name(place: str) -> str | None:
+    """Of a place on someone's machine, only a manifest's or card's name may be shown."""
+    is_kept = re.fullmatch(r"/[^+]*\.(csv|tsv|jsonl?|parquet|ya?ml)", place)
+    return file_name(place) if is_kept else None
 
 
 def key_and_value(text: str) -> str:
-    """`key=value`. Of a place on someone's machine, only a manifest's or card's name is kept."""
-    if not _HAS_FOLDER.search(text):
-        return text
-    is_kept = re.fullmatch(r"[^=]*=/[^+]*\.(csv|tsv|jsonl?|parquet|ya?ml)", text)
-    return f"{text.partition('=')[0]}={file_name(text) if is_kept else 'PATH'}"
+    """`key=value`, without the folders."""
+    key, _, value = text.partition("=")
+    return f"{key}={public_name(value) or 'PATH'}" if has_folder(text) else text
 
 
 def corpus_name(result: Result) -> str:

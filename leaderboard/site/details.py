@@ -1,9 +1,7 @@
-"""What a row's own page shows beyond the ranking."""
+"""What a row's page shows of one split beyond its score: where the errors fall."""
 
-import re
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -11,51 +9,64 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from ...tasks.metrics import metric_named
 from ...tasks.metrics.classification import NO_TAG
 from ...tasks.metrics.statistics import wilson
-from ..comparison.board import slug
-from ..comparison.naming import setting_text, system_name
-from ..comparison.paths import key_and_value
-from ..comparison.ranking import IMPORTED, Entry
-from ..comparison.rows import Row
+from ..comparison.ranking import Entry
+from ..comparison.rows import grouped
 from ..record import storage
-from ..record.schema import Result, flat_config
-from ..record.summary import Slice, Summary
+from ..record.breakdowns import ACCURACY, LANGUAGE, Breakdown, Slice, goodness
+from ..record.summary import Summary
 
 _MATRIX_LANGUAGES = 24
-_WEAK_BY = 0.1
-_KEY = re.compile(
-    r"[a-z][a-z_]*(\.[\w-]+)?|label_map\.[\w. -]+"
-)  # not `--trust`, nor `Slurm.setup`
-_MAX_WEAK_SPOTS = 5
-_INPUT_KEYS = {"data", "speech", "test_sets", "columns", "skip_bad_audio", "upstream", "seed"}
-_INPUT_KEYS |= {"label_map", "conditions"}
+_NUM_CONFUSIONS = 10
+_WEAK_BY, _MIN_WEAK_CLIPS, _MAX_WEAK_SPOTS = 0.1, 3, 5
+_OUTSIDE = "(outside)"
+
+Confusions = dict[str, Counter[str]]
+"""Clips by true language and answer."""
+
+
+class Confusion(NamedTuple):
+    language: str
+    answer: str
+    share: float
+    """Of the language's clips."""
+    clips: int
+    """How many the language has."""
 
 
 class LanguageResult(NamedTuple):
     language: str
     clips: int
-    recall: float
+    means: dict[str, float]
     precision: float | None
-    taken_for: tuple[str, float] | None
-    """The commonest wrong answer, and its share of this language's clips."""
+    taken_for: Confusion | None
+    """The commonest wrong answer."""
 
 
 class Matrix(NamedTuple):
     columns: list[str]
     rows: list[tuple[str, list[float]]]
-    """A true language and the share of its clips given each column."""
+    """A true language and the share of its clips given each column, and then all others if cut."""
     is_cut: bool
 
 
 @dataclass(frozen=True)
 class SplitDetails:
-    """Languages and the matrix pool the seeds; `summary` is the first seed's."""
+    """All but `summary` and the weak spots that come from it pool the seeds."""
 
     languages: list[LanguageResult]
+    """From the weakest."""
     matrix: Matrix
+    confusions: list[Confusion]
     summary: Summary
     weak_spots: list[tuple[str, Slice]]
+    more_weak_languages: int
+
+    @property
+    def breakdowns(self) -> list[Breakdown]:
+        return self.summary["breakdowns"][1:]
 
     @property
     def pair_cost(self) -> float | None:
@@ -66,73 +77,24 @@ class SplitDetails:
 def split_details(entry: Entry, metrics_of: Callable[[Path], dict[str, Any]]) -> SplitDetails:
     """`metrics_of` reads the `metrics` of a run folder, which the board does not keep."""
     stored = [metrics_of(run.folder)[entry.key.name] for run in entry.runs]
-    confusion: dict[str, Counter[str]] = defaultdict(Counter)
-    outside = {NO_TAG: "(outside)"} if "classifier" in entry.result else {}
+    summaries = [storage.read_summary(r.folder, r.result, entry.key.name)[0] for r in entry.runs]
+    counts: Confusions = defaultdict(Counter)
+    outside = {NO_TAG: _OUTSIDE} if "classifier" in entry.result else {}
     for metrics in stored:
         for language, answers in metrics.get("confusion", {}).items():
-            confusion[language].update({outside.get(k) or k: n for k, n in answers.items()})
-    languages = _language_results(confusion, len(stored))
-    summary, _ = storage.read_summary(entry.runs[0].folder, entry.result, entry.key.name)
-    weak_spots = _weak_spots(summary, stored[0].get("accuracy") or 0)
-    return SplitDetails(languages, _matrix(confusion, languages), summary, weak_spots)
+            counts[language].update({outside.get(k) or k: n for k, n in answers.items()})
+    confusions = _confusions(counts, len(stored))
 
+    of_languages = (part for s in summaries for b in s["breakdowns"][:1] for part in b["slices"])
+    by_language = list(map(_mean_slice, grouped(of_languages, lambda s: s["value"]).values()))
+    own_means = _own_means(stored, entry.result["task"]["metrics"])
+    languages = _language_results(by_language, own_means, counts, confusions)
 
-def command(row: Row) -> str:
-    """Repeats the row's first seed. Settings are spelled out, as defaults may change."""
-    if not (members := row.runs[0].members):
-        return _run_command(row.result)
-    folder = f"members-{slug(row.result['id'])[:6]}"
-    runs = [_run_command(member, f"out={folder}") for member in members]
-    return "\n".join([*runs, f"lidbench fuse {folder}/* out=runs"])
-
-
-def _run_command(result: Result, *added: str) -> str:
-    settings = result["system"]["settings"] | result["system"]["chosen_on_dev"]
-    if dev := system_name(result).settings.get("dev"):  # an older run had no such key
-        settings["dev"] = dev
-    # The rest of a setting's group is given too: a neutral value may override a task's default.
-    groups = _INPUT_KEYS | {key.partition(".")[0] for key in settings}
-    groups -= set() if "history" in result.get("training", {}) else {"train"}
-    start = "lidbench run"
-    if result["system"]["kind"] == IMPORTED:
-        start, groups = "lidbench import SCORES", groups - {"seed"} | {"train"}
-    words = [
-        key_and_value(f"{key}={setting_text(value)}")
-        for key, value in (flat_config(result["config"]) | settings).items()
-        if value is not None
-        and (value != [] or key in settings)
-        and (key in settings or key.partition(".")[0] in groups)
-        and _KEY.fullmatch(key)
-    ]
-    lines = [start]
-    for word in map(shlex.quote, [*words, *added]):
-        if len(lines[-1]) + len(word) > 84:
-            lines.append(" ")
-        lines[-1] += f" {word}"
-    return " \\\n".join(lines)
-
-
-def curve(row: Row) -> dict[str, Any] | None:
-    """Each seed's losses as the points of polylines in a unit square, with its scale."""
-    trainings = [run.result.get("training", {}) for run in row.runs]
-    histories = [training["history"] for training in trainings if "history" in training]
-    epochs = [step["epoch"] for history in histories for step in history]
-    if len(set(epochs)) < 2:
-        return None
-    first, last, kinds = min(epochs), max(epochs), ("train_loss", "dev_loss")
-    highest = max(step[kind] for history in histories for step in history for kind in kinds)
-    top = _round_up(highest)
-
-    def x(epoch: int) -> float:
-        return (epoch - first) / (last - first)
-
-    lines = [
-        (kind, " ".join(f"{x(step['epoch']):.4f},{1 - step[kind] / top:.4f}" for step in history))
-        for history in histories
-        for kind in kinds
-    ]
-    kept = [x(training["best_epoch"]) for training in trainings if "best_epoch" in training]
-    return {"lines": lines, "kept": kept, "first": first, "last": last, "top": top}
+    weak = _weak_spots([(LANGUAGE, part) for part in by_language], entry.mean)
+    others = [(b["column"], part) for b in summaries[0]["breakdowns"][1:] for part in b["slices"]]
+    spots = weak[:_MAX_WEAK_SPOTS] + _weak_spots(others, stored[0].get)[:_MAX_WEAK_SPOTS]
+    matrix, more = _matrix(counts, languages), len(weak[_MAX_WEAK_SPOTS:])
+    return SplitDetails(languages, matrix, confusions[:_NUM_CONFUSIONS], summaries[0], spots, more)
 
 
 def heat_cells(shares: list[float], largest: float, exponent: float) -> Markup:
@@ -151,50 +113,94 @@ def _heat_cell(share: float, largest: float, exponent: float) -> str:
     return f'<td{kind} style="--heat:{heat:.2f}">{"−" * (percent < 0)}{abs(percent) or "·"}</td>'
 
 
-def _round_up(value: float) -> float:
-    """The next number with one significant digit."""
-    digit, power = re.findall(r"(\d)\.\d+e(.+)", f"{value:e}")[0]
-    return float(f"{int(digit) + 1}e{power}")
+def _confusions(counts: Confusions, num_seeds: int) -> list[Confusion]:
+    """By the low end of the share's interval, so that a language of one clip does not lead."""
+    found = [
+        Confusion(language, answer, count / answers.total(), answers.total() // num_seeds)
+        for language, answers in counts.items()
+        for answer, count in answers.items()
+        if answer != language
+    ]
+    return sorted(found, key=lambda each: (-wilson(each.share, each.clips)[0], each))
 
 
-def _language_results(confusion: dict[str, Counter[str]], seeds: int) -> list[LanguageResult]:
+def _mean_slice(seeds: Sequence[Slice]) -> Slice:
+    first = seeds[0]
+    means = {name: fmean(seed["means"][name] for seed in seeds) for name in first["means"]}
+    at_best = fmean(seed["at_best"] for seed in seeds)
+    return Slice(value=first["value"], clips=first["clips"], means=means, at_best=at_best)
+
+
+def _own_means(
+    stored: Sequence[dict[str, Any]], headline: Iterable[str]
+) -> dict[str, dict[str, float]]:
+    """For each headline metric that is a mean over languages, such as `language_cer`, its terms."""
+    by_seed = [metrics.get("by_language", {}) for metrics in stored]
+    keys = {name: name.removeprefix("language_") for name in headline if "language_" in name}
+    return {
+        language: {
+            name: fmean(seed[language][key] for seed in by_seed)
+            for name, key in keys.items()
+            if key in own and key != ACCURACY  # the recall beside it says the same
+        }
+        for language, own in by_seed[0].items()
+    }
+
+
+def _language_results(
+    slices: Sequence[Slice],
+    own_means: dict[str, dict[str, float]],
+    counts: Confusions,
+    confusions: Sequence[Confusion],
+) -> list[LanguageResult]:
     given: Counter[str] = Counter()
-    for answers in confusion.values():
+    for answers in counts.values():
         given.update(answers)
+    commonest = {each.language: each for each in reversed(confusions)}
     results = []
-    for language, answers in confusion.items():
-        total, hits = answers.total(), answers[language]
-        wrong = [(name, n / total) for name, n in answers.most_common(2) if name != language]
-        precision = hits / given[language] if given[language] else None
-        taken_for = wrong[0] if wrong else None
-        results.append(LanguageResult(language, total // seeds, hits / total, precision, taken_for))
-    return sorted(results, key=lambda result: (result.recall, result.language))
+    for part in slices:
+        name = part["value"]
+        precision = counts.get(name, Counter())[name] / given[name] if given[name] else None
+        means = own_means.get(name, {}) | part["means"]
+        results.append(LanguageResult(name, part["clips"], means, precision, commonest.get(name)))
+    return sorted(results, key=lambda each: (goodness(*_first(each.means)), each.language))
 
 
-def _matrix(confusion: dict[str, Counter[str]], weakest_first: list[LanguageResult]) -> Matrix:
-    """All languages, or of many, the weakest and those they are taken for."""
-    names = set(confusion).union(*confusion.values())
+def _matrix(counts: Confusions, languages: Sequence[LanguageResult]) -> Matrix:
+    """All languages, or of many, those with the lowest recall and those they are taken for."""
+    names = set(counts).union(*counts.values())
     is_cut = len(names) > _MATRIX_LANGUAGES
     if is_cut:
-        pairs = ((r.language, r.taken_for[0] if r.taken_for else r.language) for r in weakest_first)
+        weakest = sorted(languages, key=lambda each: each.means[ACCURACY])
+        pairs = (each.taken_for[:2] if each.taken_for else each[:1] for each in weakest)
         names = list(dict.fromkeys(name for pair in pairs for name in pair))[:_MATRIX_LANGUAGES]
-    columns, rows = sorted(names), []
+    columns, rows = sorted(names, key=lambda name: (name in (NO_TAG, _OUTSIDE), name)), []
     for language in columns:
-        if answers := confusion.get(language):
-            total, counts = answers.total(), [answers[name] for name in columns]
-            counts += [total - sum(counts)] * is_cut
-            rows.append((language, [count / total for count in counts]))
-    return Matrix(columns + ["other"] * is_cut, rows, is_cut)
+        if answers := counts.get(language):
+            total, shown = answers.total(), [answers[name] for name in columns]
+            shown += [total - sum(shown)] * is_cut
+            rows.append((language, [count / total for count in shown]))
+    return Matrix(columns, rows, is_cut)
 
 
-def _weak_spots(summary: Summary, accuracy: float) -> list[tuple[str, Slice]]:
-    """Slices that stay far below the whole split even at the top of their interval."""
-    spots = [
-        (wilson(part["correct"] / part["clips"], part["clips"])[1], breakdown["column"], part)
-        for breakdown in summary["breakdowns"]
-        for part in breakdown["slices"]
-    ]
-    # Speakers come last: among hundreds, some are weak by chance.
-    spots.sort(key=lambda spot: (spot[1] == "speaker", spot[0]))
-    weak = [(column, part) for best, column, part in spots if best < accuracy - _WEAK_BY]
-    return weak[:_MAX_WEAK_SPOTS]
+def _weak_spots(
+    slices: Iterable[tuple[str, Slice]], overall: Callable[[str], float | None]
+) -> list[tuple[str, Slice]]:
+    """Those that stay far behind the whole split even at the better end of their interval.
+
+    A language that is never recognised is one too, however poor the whole is.
+    """
+    weak = []
+    for column, part in slices:
+        name, value = _first(part["means"])
+        whole = overall(name) if metric_named(name).in_percent else None
+        if whole is not None and part["clips"] >= _MIN_WEAK_CLIPS:
+            shortfall = goodness(name, whole - part["at_best"])
+            if shortfall > _WEAK_BY or (column, name, value) == (LANGUAGE, ACCURACY, 0):
+                # Speakers come last: among hundreds, some are weak by chance.
+                weak.append(((column == "speaker", -shortfall), (column, part)))
+    return [spot for _, spot in sorted(weak, key=lambda each: each[0])]
+
+
+def _first(means: dict[str, float]) -> tuple[str, float]:
+    return next(iter(means.items()))

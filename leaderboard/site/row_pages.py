@@ -1,26 +1,25 @@
 """A page for each row, with the audio of its errors if asked."""
 
-import io
-import re
 from functools import cache, partial
 from itertools import chain
 
-import soundfile
-
 from ..._utils.files import digest
-from ...tasks import audio
 from ..comparison import rows
 from ..comparison.board import Benchmark
 from ..comparison.conditions import change_from
 from ..comparison.ranking import Entry, Ranking
 from ..record import layout, storage
-from ..record.summary import Mistake
-from . import details
+from ..record.schema import attributed_splits
+from ..record.summary import NUM_ERRORS
+from . import details, row_facts
+from .commands import command
+from .excerpts import write_excerpt
+from .heat_maps import shares
 from .output import SiteFolder
 from .rendering import code_digest, render
 
-_EXCERPT_SECONDS = 15
 _DESCRIBING_FILES = (layout.RESULT_FILE, layout.AMENDMENTS_FILE, layout.ATTRIBUTION_FILE)
+_DESCRIBING_FILES += (layout.WEIGHTS_FILE,)
 
 
 def write_row_pages(folder: SiteFolder, benchmark: Benchmark, embed_audio: bool) -> None:
@@ -59,29 +58,10 @@ def _row_page(
         places=[place for place in places if place[0] not in listed],
         under=under,
         split_details=partial(details.split_details, metrics_of=metrics_of),
-        curve=details.curve(entry.row),
-        command=details.command(entry.row),
-        excerpt=audio_folder and partial(_write_excerpt, audio_folder),
+        row_facts=row_facts,
+        attributed_splits=attributed_splits,
+        shares=shares,
+        command=command(entry.row),
+        excerpt=audio_folder and partial(write_excerpt, audio_folder),
+        num_excerpts=NUM_ERRORS,
     )
-
-
-def _write_excerpt(folder: SiteFolder, mistake: Mistake) -> str | None:
-    """The file's name in the site, or None if the audio that was scored is not at its path."""
-    name = f"audio/{digest(mistake['audio_key'])}.mp3"
-    if not (key := re.fullmatch(r"(.+):(\d+):(\d+)", mistake["audio_key"])):
-        return None
-    content, start, end = key.groups()
-
-    def encode() -> bytes:
-        if audio.inspect(mistake["path"]).content != content:
-            raise audio.AudioError(mistake["path"], "it is not the audio that was scored")
-        last = min(int(end), int(start) + _EXCERPT_SECONDS * audio.SAMPLE_RATE)
-        encoded, wave = io.BytesIO(), audio.read(mistake["path"], int(start), last)
-        soundfile.write(encoded, wave, audio.SAMPLE_RATE, format="MP3")
-        return encoded.getvalue()
-
-    try:
-        folder.write(name, encode, stamp="whole")
-    except audio.AudioError:
-        return None
-    return name

@@ -1,7 +1,10 @@
 """How metrics and numbers are written, on the page and in the exports."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
+
+from markupsafe import Markup, escape
 
 from ...tasks.metrics import metric_named as metric
 from ..comparison.ranking import Gap
@@ -15,6 +18,12 @@ UNAUDITED = "It was scored without the training corpus at hand, so what they sha
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def isolated(name: str) -> Markup:
+    """A name for a page. One that is written from the right would reorder the text around it."""
+    is_from_right = any(unicodedata.bidirectional(letter) in ("R", "AL", "AN") for letter in name)
+    return Markup("<bdi>{}</bdi>").format(name) if is_from_right else escape(name)
 
 
 def heading(name: str) -> str:
@@ -86,6 +95,11 @@ def macs(count: float | None) -> str:
     if count is None:
         return "–"
     return f"{count / 1e9:,.0f}" if count >= 1e11 else f"{count / 1e9:.{3 if count >= 1e9 else 2}g}"
+
+
+def clock(seconds: float) -> str:
+    """A time within a recording, such as 3:07."""
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
 
 
 def counted(count: int, noun: str) -> str:

@@ -195,7 +195,7 @@ def test_the_command_on_the_page_repeats_the_fusion(toy, tmp_path):
     build_site([tmp_path / "fused"], tmp_path / "site")
     (page,) = (tmp_path / "site/rows").iterdir()
     command = html.unescape(re.findall(r"(?s)<code>(lidbench.*?)</code>", page.read_text())[0])
-    shutil.copytree(toy.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(toy.parent, tmp_path / "PATH_1")
     for line in command.replace("\\\n", "").splitlines():
         # The shell reads each line; the command itself runs here, which spares the imports.
         script = f"lidbench() {{ printf '%s\\n' \"$@\"; }}; {line}"

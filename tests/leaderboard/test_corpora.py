@@ -109,7 +109,7 @@ def test_a_corpus_of_test_clips_alone_shows_its_ready_made_rows(tmp_path, site_o
     assert "Not audited" in site.page.read_text()
     pages = "".join(path.read_text() for path in (tmp_path / "site" / "rows").iterdir())
     assert "It cannot answer ita, whose clips count as errors" in pages
-    assert "lidbench import SCORES" in pages and pages.count('id="training"') == 1
+    assert "lidbench import PATH_1/" in pages and pages.count('id="training"') == 1
     show_site(site.document)
     assert "« Imported from another tool" in capsys.readouterr().out
 

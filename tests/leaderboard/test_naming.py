@@ -6,7 +6,7 @@ import pytest
 from lidbench.leaderboard.comparison.board import load_board
 from lidbench.leaderboard.comparison.finding import run_folder
 from lidbench.leaderboard.site.build import build_site
-from lidbench.leaderboard.site.details import command
+from lidbench.leaderboard.site.commands import command
 from lidbench.leaderboard.site.exports import ranked_rows
 
 from .synthetic import FITTED, clip_table, make_run
@@ -99,18 +99,19 @@ def test_a_fitted_head_has_a_page_and_a_command_but_no_learning_rate(tmp_path):
     (page,) = (tmp_path / "site" / "rows").iterdir()
     assert site.rows[0]["lr"] is None
     assert "Loss by epoch" not in page.read_text()
-    words = command(load_board([tmp_path / "runs"]).benchmarks[0].rows[0]).split()
-    assert {"upstream=a@6+b@4", "head_options.gaussians=64", "augmentation.musan=musan"} < {*words}
+    words = command(load_board([tmp_path / "runs"]).benchmarks[0].rows[0]).text.split()
+    assert {"upstream=a@6+b@4", "head_options.gaussians=64"} < {*words}
+    assert "augmentation.musan=PATH_2/musan" in words
     assert not [word for word in words if word.startswith(("units", "train."))]
 
 
 def test_a_fitted_head_is_given_its_budget_and_none_of_format_1s_placeholders(tmp_path):
     facts = FITTED | {"config.train": {"minutes": 5, "epochs": 1}}
     make_run(tmp_path, head="gmm", facts=facts, train={"minutes": 5})
-    words = command(load_board([tmp_path]).benchmarks[0].rows[0]).split()
+    words = command(load_board([tmp_path]).benchmarks[0].rows[0]).text.split()
     assert [word for word in words if word.startswith("train.")] == ["train.minutes=5"]
 
 
 def test_the_command_keeps_a_neutral_value_that_may_override_the_tasks_default(tmp_path):
     make_run(tmp_path, facts={"config.train": {"lr": 0.01, "epochs": 20, "average": 1}})
-    assert "train.average=1" in command(load_board([tmp_path]).benchmarks[0].rows[0]).split()
+    assert "train.average=1" in command(load_board([tmp_path]).benchmarks[0].rows[0]).text.split()

@@ -98,7 +98,7 @@ def test_one_failing_accent_shows_under_a_high_mean(tmp_path):
     assert build_site([tmp_path / "runs"], tmp_path / "site").rows[0]["value"] > 0.96
     page = only_row_page(tmp_path / "site")
     assert "accent indian: 0.0% of 20 clips." in page
-    assert all(f"By {column}" in page for column in ("duration", "speaker", "snr"))
+    assert all(f"By {column}" in page for column in ("clip length", "speaker", "snr"))
 
 
 def test_the_command_holds_the_chosen_config_as_text(tmp_path):
@@ -107,7 +107,7 @@ def test_the_command_holds_the_chosen_config_as_text(tmp_path):
     build_site([tmp_path / "runs"], tmp_path / "site")
     command = re.search("<code>(.*)</code>", only_row_page(tmp_path / "site"), re.DOTALL)[1]
     assert shlex.split(html.unescape(command).replace("\\\n", "")) == [
-        "lidbench", "run", "task=lid", "data=manifest.csv", "upstream=it's $(x)",
+        "lidbench", "run", "task=lid", "data=PATH_1/manifest.csv", "upstream=it's $(x)",
         "head=linear", "seed=1", "train.lr=0.003",
         "train.sizes=[1,2]", "layer_norm=true",
     ]  # fmt: skip
