@@ -63,7 +63,9 @@ def measures_of(scores: Scores, headline: Iterable[str]) -> list[Measure]:
             found.append(Measure(name, scores.correct.astype(float), ones.to_numpy()))
         elif scores.has(name):
             columns = table[name], table.get_column(f"{name}_weight", default=ones)
-            found.append(Measure(name, *(own.cast(float).to_numpy() for own in columns)))
+            found.append(
+                Measure(name, *(own.cast(float).fill_null(0).to_numpy() for own in columns))
+            )
     return found
 
 

@@ -1,5 +1,6 @@
 """What a row's page shows of one split beyond its score: where the errors fall."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -135,8 +136,8 @@ def _own_means(
     stored: Sequence[dict[str, Any]], headline: Iterable[str]
 ) -> dict[str, dict[str, float]]:
     """For each headline metric that is a mean over languages, such as `language_cer`, its terms."""
-    by_seed = [metrics.get("by_language", {}) for metrics in stored]
-    keys = {name: name.removeprefix("language_") for name in headline if "language_" in name}
+    keys = {name: key for name in headline if (key := name.removeprefix("language_")) != name}
+    by_seed = [metrics.get("by_language", {}) if keys else {} for metrics in stored]
     return {
         language: {
             name: fmean(seed[language][key] for seed in by_seed)
@@ -192,13 +193,14 @@ def _weak_spots(
     """
     weak = []
     for column, part in slices:
-        name, value = _first(part["means"])
+        name, _ = _first(part["means"])
         whole = overall(name) if metric_named(name).in_percent else None
-        if whole is not None and part["clips"] >= _MIN_WEAK_CLIPS:
-            shortfall = goodness(name, whole - part["at_best"])
-            if shortfall > _WEAK_BY or (column, name, value) == (LANGUAGE, ACCURACY, 0):
-                # Speakers come last: among hundreds, some are weak by chance.
-                weak.append(((column == "speaker", -shortfall), (column, part)))
+        shortfall = 0 if whole is None else goodness(name, whole - part["at_best"])
+        if column == LANGUAGE and part["means"].get(ACCURACY) == 0:
+            shortfall, part = math.inf, Slice(**{**part, "means": {ACCURACY: 0.0}})
+        if shortfall > _WEAK_BY and part["clips"] >= _MIN_WEAK_CLIPS:
+            # Speakers come last: among hundreds, some are weak by chance.
+            weak.append(((column == "speaker", -shortfall), (column, part)))
     return [spot for _, spot in sorted(weak, key=lambda each: each[0])]
 
 

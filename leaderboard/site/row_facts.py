@@ -34,7 +34,8 @@ def headline(entry: Entry) -> list[str]:
     result, runs = entry.row.result, entry.row.runs
     upstream: Any = result.get("upstream", {})
     states, width = upstream.get("states"), upstream.get("width")
-    num_seeds = sum(run.seed is not None for run in runs)
+    is_ready_made = all("classifier" in system for system in runs[0].systems)
+    num_seeds = 0 if is_ready_made else sum(run.seed is not None for run in runs)
     facts = [
         entry.row.is_fused and counted(len(runs[0].members), "member"),
         entry.parameters and f"{parameters(entry.parameters)} upstream parameters",
@@ -44,7 +45,7 @@ def headline(entry: Entry) -> list[str]:
         and f"{counted(states, 'state')} of width {width}",
         upstream and (upstream["licence"] or "licence not stated"),
         *_answers(entry),
-        "classifier" not in result and num_seeds and counted(num_seeds, "seed"),
+        num_seeds and counted(num_seeds, "seed"),
     ]
     return [fact for fact in facts if fact]
 

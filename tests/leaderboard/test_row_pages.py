@@ -183,6 +183,7 @@ def test_a_joint_row_has_both_of_its_metrics(page, site):
         "rus 60 18.2 0.0 – eng 100.0%",
     ]
     assert table(page, "By speaker")[0] == "Value Clips CER (%) Accuracy (%)"
+    assert "language rus: 0.0% of 60 clips; language spa: CER 81.8%" in page.texts(".warning")[0]
     page.open(site["second"])
     assert table(page, "By language")[1] == "spa 60 90.0 81.8 100.0 100.0"
 
@@ -306,6 +307,24 @@ def test_an_older_summary_is_worked_out_again_and_left_as_it_is(tmp_path):
     before = {path: path.read_bytes() for path in run_dir.rglob("*.*")}
     assert "By song" in pages_of([run_dir], tmp_path / "site")["recogniser"].read_text()
     assert before == {path: path.read_bytes() for path in run_dir.rglob("*.*")}
+
+
+def test_a_song_whose_lyrics_do_not_fit_is_marked(tmp_path):
+    run_dir = shutil.copytree(FIXTURES / "format-1-kinds/lyrics", tmp_path / "runs" / "old")
+    songs = storage.read_scores(run_dir, "test").with_columns(fits=pl.int_range(10) > 1)
+    songs.write_parquet(layout.scores_path(run_dir, "test"))
+    text = pages_of([run_dir], tmp_path / "site")["recogniser"].read_text()
+    assert text.count("Lyrics in doubt") == 2
+
+
+def test_a_cautious_or_lone_candidate_was_not_chosen_on_dev(tmp_path):
+    keys = {"candidates": ["layers=2", "layers=3"], "facts": {"data.lacks_new_voices": True}}
+    for name, layers in (("both", "2"), ("both", "3"), ("lone", "2")):
+        make_run(tmp_path / "runs", name, layers=layers, **keys)
+    pages = pages_of([tmp_path / "runs"], tmp_path / "site")
+    both, lone = (pages[name].read_text() for name in ("both", "lone"))
+    assert "What was tried" in both and "only layers=2 has a run here" in lone
+    assert "Chosen on" not in both + lone
 
 
 def arguments_of(folder):
