@@ -3,7 +3,6 @@
 import shutil
 import sys
 import textwrap
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,9 +47,9 @@ def leaderboard(
 
 def show_site(document: dict[str, Any]) -> None:
     """`document` holds the fields of `Site.document`, if there is a site."""
-    tabled = {c["ranking"] for each in document.get("conditions", ()) for c in each["conditions"]}
-    rows = [row for row in document.get("rankings", ()) if row["ranking"] not in tabled]
-    show_rankings(rows, document.get("baselines", []))
+    for ranking in document.get("new_voices_first", ()):
+        if rows := [row for row in document["rankings"] if row["ranking"] == ranking]:
+            _show_ranking(rows, [b for b in document["baselines"] if b["ranking"] == ranking])
     for each in document.get("across_corpora", ()):
         _show_corpora(each)
     for each in document.get("conditions", ()):
@@ -90,40 +89,38 @@ def _print_rest(count: int) -> None:
         print(f"... and {count} more on the page")
 
 
-def show_rankings(rows: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> None:
+def _show_ranking(ranking: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> None:
     from ..._utils.progress import duration
     from ...leaderboard.site import marks, wording
 
-    for _, grouped in groupby(rows, lambda row: row["ranking"]):
-        ranking = list(grouped)
-        first, metric, shown = ranking[0], ranking[0]["metric"], ranking[:_SHOWN_ROWS]
-        seen = f" ({heard} seen in training)" if (heard := first["heard_in_training"]) else ""
-        seen += " (not audited against train)" * first["unaudited"]
-        legend = marks.legend(shown)
-        has_macs = any(row["macs_per_second"] is not None for row in shown)
-        headings = [">rank", "system", f">{wording.heading(metric)}", ">95% interval", ">seeds"]
-        table(
-            [*headings, *[">GMAC/s"] * has_macs, ">time"],
-            (
-                [
-                    "-".join(map(str, dict.fromkeys([row["rank_best"], row["rank_worst"]]))),
-                    legend.after(row["name"], row),
-                    wording.number(row["value"], metric),
-                    wording.span(None if row["low"] is None else (row["low"], row["high"]), metric),
-                    row["seeds"],
-                    *[wording.macs(row["macs_per_second"])] * has_macs,
-                    None if row["seconds"] is None else duration(row["seconds"]),
-                ]
-                for row in shown
-            ),
-            f"{first['title']}: {first['split_label']}{seen}",
-        )
-        _print_rest(len(ranking) - len(shown))
-        if lines := [line for line in baselines if line["ranking"] == first["ranking"]]:
-            values = (f"{line['name']} {wording.number(line['value'], metric)}" for line in lines)
-            print(f"Baselines: {', '.join(values)}")
-        for line in (*legend.lines, first["verdict"]):
-            _print_wrapped(line)
+    first, metric, shown = ranking[0], ranking[0]["metric"], ranking[:_SHOWN_ROWS]
+    seen = f" ({heard} seen in training)" if (heard := first["heard_in_training"]) else ""
+    seen += " (not audited against train)" * first["unaudited"]
+    legend = marks.legend(shown)
+    has_macs = any(row["macs_per_second"] is not None for row in shown)
+    headings = [">rank", "system", f">{wording.heading(metric)}", ">95% interval", ">seeds"]
+    table(
+        [*headings, *[">GMAC/s"] * has_macs, ">time"],
+        (
+            [
+                "-".join(map(str, dict.fromkeys([row["rank_best"], row["rank_worst"]]))),
+                legend.after(row["name"], row),
+                wording.number(row["value"], metric),
+                wording.span(None if row["low"] is None else (row["low"], row["high"]), metric),
+                row["seeds"],
+                *[wording.macs(row["macs_per_second"])] * has_macs,
+                None if row["seconds"] is None else duration(row["seconds"]),
+            ]
+            for row in shown
+        ),
+        f"{first['title']}: {first['split_label']}{seen}",
+    )
+    _print_rest(len(ranking) - len(shown))
+    if baselines:
+        values = (f"{line['name']} {wording.number(line['value'], metric)}" for line in baselines)
+        print(f"Baselines: {', '.join(values)}")
+    for line in (*legend.lines, first["verdict"]):
+        _print_wrapped(line)
 
 
 def show_overall(document: dict[str, Any]) -> None:

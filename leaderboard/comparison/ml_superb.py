@@ -54,6 +54,8 @@ class Standing:
     figures: Figures
     published_score: float | None
     local_score: float | None
+    rows: dict[str, str]
+    """By task, the id of its row; of the monolingual runs, one."""
 
 
 @dataclass(frozen=True)
@@ -162,13 +164,17 @@ def _suite(
         joined = pool | {"": complete[name]} if name in complete else {}
         return _scores(joined, _PUBLISHED_BASELINE).get("")
 
+    def row_ids(name: str) -> dict[str, str]:
+        ids = {figure: entry.row.id for (figure, _), entry in entries[name].items()}
+        return {f.task: ids[f] for f in FIGURES if f in ids}
+
     def order(standing: Standing) -> tuple[bool, float]:
         score = standing.local_score if local else standing.published_score
         return standing.system not in complete, math.inf if score is None else -score
 
     standings = [
-        Standing(system, names[system], own, beside_published(system), local.get(system))
-        for system, own in sorted(systems.items())
+        Standing(name, names[name], own, beside_published(name), local.get(name), row_ids(name))
+        for name, own in sorted(systems.items())
     ]
     standings.sort(key=order)
     return Suite(title, track, corpus, is_official, standings, list(pool), sorted(local))

@@ -110,6 +110,13 @@ class Scored:
         return [name for name in lacks if name in self.splits[0].clips_by_language]
 
     @property
+    def recall(self) -> dict[str, float]:
+        """By language, as a mean over seeds."""
+        seeds = [split.recall for split in self.splits]
+        names = (name for name in seeds[0] if all(name in seed for seed in seeds))
+        return {name: fmean(seed[name] for seed in seeds) for name in names}
+
+    @property
     def is_second_choice(self) -> bool:
         """Whether the run that dev chose lacks this split, so that another stands in."""
         return choice_key(self.result) != choice_key(self.row.result)
@@ -210,6 +217,11 @@ class Ranking:
         """Whether a gap could have been called real here."""
         has_estimates = all(entry.estimate for entry in self.entries)
         return has_estimates and not self.summary["too_few"]
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether it has two rows, and an interval for their difference."""
+        return len(self.entries) > 1 and self.entries[1].gap is not None
 
     @property
     def contenders(self) -> list[Entry]:

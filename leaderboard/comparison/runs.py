@@ -41,8 +41,13 @@ class Split:
     """Without the lists that only a row's page shows."""
     clips_by_language: dict[str, int]
     """Empty if no language is predicted."""
-    weakest: str | None
-    """The language with the lowest recall."""
+    recall: dict[str, float]
+    """By language."""
+
+    @property
+    def weakest(self) -> str | None:
+        """The language with the lowest recall."""
+        return min(sorted(self.recall), key=self.recall.__getitem__, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,9 +151,8 @@ def _read_split(folder: Path, result: Result, name: str) -> tuple[SplitKey, Spli
     key = SplitKey(name, result["data"]["splits"][name]["fingerprint"], summary["grouping"])
     summary.update(breakdowns=[], pairs=[], mistakes=[])
     recall = msgspec.convert(stored.get("recall", {}), dict[str, float])
-    weakest = min(sorted(recall), key=recall.__getitem__, default=None)
     numbers = _numbers(stored) | of_recalls(recall)  # which older runs lack
-    return key, Split(numbers, left_out, sizes, summary, clips, weakest)
+    return key, Split(numbers, left_out, sizes, summary, clips, recall)
 
 
 def _read_attribution(path: Path) -> Attribution | None:

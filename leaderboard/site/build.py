@@ -18,6 +18,7 @@ from ..comparison.overall import overall
 from . import charts, conditions, corpora, curves
 from .exports import baselines, export_files, overall_fields, ranked_rows
 from .output import SiteFolder, site_folder
+from .pairs import write_pair_pages
 from .rendering import code_digest, render
 from .row_pages import write_row_pages
 
@@ -41,11 +42,14 @@ class Site:
     """See `exports.overall_fields`."""
     digests: dict[str, list[dict[str, Any]]]
     """The tables of `conditions` and `across_corpora`, and the lines of `curves`."""
+    new_voices_first: list[str]
+    """The ids of the clean rankings, with each task's in the order of its cards."""
 
     @property
     def document(self) -> dict[str, Any]:
         """What `--json` holds of the site."""
         tables = {"rankings": self.rows, "baselines": self.baselines, "ml_superb": self.ml_superb}
+        tables |= {"new_voices_first": self.new_voices_first}
         return {"leaderboard": str(self.page), **tables, **self.overall, **self.digests}
 
 
@@ -76,28 +80,30 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
             folder.write(name, partial(str, text))
         published = yaml.safe_load((_HERE / "published.yaml").read_text(encoding="utf-8"))
         folder.write("published.html", partial(render, "published.html", sources=published))
-        views = {}
+        views, with_downloads = {}, partial(render, exports=list(exports))
         for benchmark in board.benchmarks:
             write_row_pages(folder, benchmark, embed_audio)
+            write_pair_pages(folder, benchmark)
             for ranking in chain(*benchmark.conditioned.values()):
-                page = partial(render, "ranking.html", benchmark=benchmark, ranking=ranking)
+                page = partial(with_downloads, "ranking.html", benchmark=benchmark, ranking=ranking)
                 folder.write(f"ranking-{ranking.id}.html", page)
             figures = rows.grouped(_write_figures(folder, benchmark, board), lambda f: f[0].part)
             views[benchmark] = _View(across[benchmark], under[benchmark], figures)
 
         ml_superb = list(map(asdict, suites(board, published)))
-        index = partial(render, "index.html", board=board, exports=list(exports))
-        index = partial(index, suites=ml_superb, **overall_fields(score))
+        index = partial(with_downloads, "index.html", board=board, suites=ml_superb)
+        index = partial(index, **overall_fields(score))
         text = index(views=views, in_full=True)
         if len(text.encode()) > _INDEX_BUDGET_BYTES:
             text = index(views=views, in_full=False)
-            for benchmark in board.benchmarks:
-                page = partial(render, "task.html", benchmark=benchmark, view=views[benchmark])
+            for benchmark, view in views.items():
+                page = partial(with_downloads, "task.html", benchmark=benchmark, view=view)
                 folder.write(f"task-{benchmark.id}.html", page)
         page = folder.write("index.html", partial(str, text))
     skipped = list(board.skipped.values())
     tables = ranked, ml_superb, baselines(board), overall_fields(score), digests
-    return Site(page.absolute(), skipped, *tables)
+    order = [ranking.id for each in board.benchmarks for ranking in each.new_voices_first]
+    return Site(page.absolute(), skipped, *tables, order)
 
 
 def _write_figures(

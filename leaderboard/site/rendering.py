@@ -12,7 +12,7 @@ from ..._utils.progress import duration
 from ...tasks import metrics
 from ...tasks.metrics import statistics
 from ..comparison import naming, paths, rows
-from . import charts, conditions, details, marks, verdicts, wording
+from . import charts, conditions, details, marks, tables, verdicts, wording
 from .exports import overall_notes
 from .shapes import MAX_ROWS
 
@@ -33,6 +33,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters |= {
         "duration": duration,
         "file_name": paths.file_name,
@@ -42,6 +43,7 @@ def _environment() -> jinja2.Environment:
         say=wording,
         verdicts=verdicts,
         marks=marks,
+        tables=tables,
         overall_notes=overall_notes,
         charts=charts,
         conditions=conditions,

@@ -1,5 +1,7 @@
 """What a ranking allows to be said, in the words of its card, the exports and the terminal."""
 
+import math
+
 from ...tasks.metrics.statistics import MIN_GROUPS
 from ..comparison.choices import chooser
 from ..comparison.ranking import Ranking
@@ -38,6 +40,26 @@ def evidence(ranking: Ranking) -> str:
     """For the leader's gap to its rival."""
     summary, gap = ranking.summary, ranking.rival and ranking.rival.gap
     return f"{wording.p_value(gap.p)} over {summary['groups']:,} {summary['unit']}" if gap else ""
+
+
+def of_pairs(ranking: Ranking) -> list[tuple[str, str]]:
+    """The call on two rows and why, if their gap passes no test, its own, or the ranking's too."""
+    if count := ranking.summary["too_few"]:
+        return [
+            (call(ranking), f"With only {count} there is no verdict, which takes {MIN_GROUPS}.")
+        ]
+    pairs = wording.counted(math.comb(len(ranking.entries), 2), "pair")
+    return [
+        ("Too close to call", "The interval holds zero, so either row may be the better."),
+        (
+            "A is better, if you chose this pair beforehand",
+            f"Corrected for the ranking's {pairs}, the gap could be luck.",
+        ),
+        (
+            "A is better: the gap is real",
+            f"It also holds when corrected for the ranking's {pairs}.",
+        ),
+    ]
 
 
 def seed_caution(ranking: Ranking) -> tuple[str, str] | None:

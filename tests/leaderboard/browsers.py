@@ -68,6 +68,9 @@ class Chromium(Page):
     def back(self):
         self._page.go_back()
 
+    def reload(self):
+        self._page.reload()
+
     def run(self, expression, *args):
         """The value of some JavaScript, which may use `args`."""
         return self._page.evaluate(f"args => {expression}", list(args))
@@ -121,6 +124,9 @@ class Firefox(Page):
 
     def back(self):
         self._browser.go_back()
+
+    def reload(self):
+        self._browser.refresh()
 
     def run(self, expression, *args):
         script = f"const args = arguments; return {expression}"

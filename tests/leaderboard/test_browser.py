@@ -1,10 +1,22 @@
+import shutil
+import subprocess
+from itertools import product
+
 import pytest
 
+from lidbench.leaderboard.site import build
 from lidbench.leaderboard.site.build import build_site
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
 
 HOSTILE = ["</script><script>alert(1)</script>", "=cmd", "_&% $x$ 語"]
+LONG = "my_lab_wav2vec2_conformer_large_multilingual_checkpoint_"
+UPSTREAMS = ["fbank", "whisper-base", "whisper-base-trim", f"{LONG}10000", f"{LONG}20000"]
+SETTINGS = [{}, {"head": "lda"}, {"layers": "last"}, {"head": "ecapa", "tuning": "lora"}]
+CUT = """[...document.querySelectorAll("table.ranking")].filter(table =>
+  table.parentElement.scrollWidth > table.parentElement.clientWidth
+  || [...table.querySelectorAll("td")].some(cell => cell.scrollWidth > cell.clientWidth + 1
+    && !cell.matches(".plot"))).length"""
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +33,26 @@ def hostile(tmp_path_factory):
         run_dir = make_run(runs, name, skills, languages=languages, facts=facts)
         add_attribution(run_dir, 25, 9, languages)
     return build_site([runs], tmp_path_factory.mktemp("site")).page.parent
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Twenty rows with long names and many columns; of the charts, only the heat map."""
+    runs, charts = tmp_path_factory.mktemp("runs"), build.charts.benchmark_charts
+    metrics = dict.fromkeys(("accuracy", "macro_f1", "uar"), "higher") | {"cavg": "lower"}
+    for n, (upstream, settings) in enumerate(product(UPSTREAMS, SETTINGS)):
+        facts = {
+            "task.metrics": metrics,
+            "cost.macs_per_second": 7e9,
+            "cost.seconds": 1 + n * 7 % 20,
+        }
+        facts["upstream.licence"] = "MIT" if "whisper" in upstream else "Apache-2.0"
+        run_dir = make_run(runs, upstream, 1 + n / 10, facts=facts, **settings)
+    add_attribution(run_dir, 25, 9)
+    with pytest.MonkeyPatch.context() as patch:
+        only = lambda *of: [chart for chart in charts(*of) if chart.name == "layers"]  # noqa: E731
+        patch.setattr(build.charts, "benchmark_charts", only)
+        return build_site([runs], tmp_path_factory.mktemp("site")).page
 
 
 def column(page, heading):
@@ -53,6 +85,98 @@ def test_sort_filter_and_open_a_row(page, index):
     assert "lidbench run" in page.texts("pre")[0]
 
 
+def test_back_restores_the_view(page, crowded):
+    page.open(crowded)
+    sort_by(page, "Time")
+    sort_by(page, "Time")
+    page.click(".more", "Show all 20")
+    for query, count in (("", 20), ("whisper", 8)):
+        page.fill("input", query)
+        page.click("header a", "Method")  # a new history entry, on the same page
+        before = column(page, "System")
+        assert len(before) == count
+        page.run("document.querySelector('tbody tr:not([hidden]) a').scrollIntoView()")
+        scrolled = page.run("scrollY")
+        page.follow("table.ranking tbody a")
+        page.back()
+        page.until("Math.abs(scrollY - args[0]) < 2", scrolled)
+        # Some browsers keep the whole page for Back, and others load it again.
+        for _ in ("as Back left it", "loaded again"):
+            assert column(page, "System") == before
+            assert page.run("document.querySelector('input').value") == query
+            page.reload()
+
+
+def test_the_filter_takes_several_values_and_defaults(page, crowded):
+    def rows(upstreams, settings):
+        return {
+            " ".join([UPSTREAMS[u], *(f"{key}={value}" for key, value in SETTINGS[s].items())])
+            for u, s in product(upstreams, settings)
+        }
+
+    page.open(crowded)
+    page.click(".more", "Show all")
+    every = range(4)
+    for query, expected in {
+        "fbank whisper-base": rows([0, 1, 2], every),
+        "whisper-base, whisper-base-trim": rows([1, 2], every),
+        "whisper trim": rows([2], every),
+        "weighted": rows(range(5), [0, 1, 3]),
+        "linear": rows(range(5), [0, 2]),
+        "frozen": rows(range(5), [0, 1, 2]),
+        "fbank 20000 lda head=linear weighted": rows([0, 4], [0, 1]),
+        "fbank MIT": set(),
+        "fbank nothing": set(),
+    }.items():
+        page.fill("input", query)
+        assert set(column(page, "System")) == expected, query
+    assert page.texts("[role=status]") == ["0 of 20 rows match “fbank nothing”."]
+
+
+def test_the_button_stays_in_view_after_show_fewer(page, crowded):
+    page.resize(390)
+    page.open(crowded)
+    page.run("document.body.style.overflowAnchor = 'none'")  # as in Safari
+    page.press(".more", "Show all")
+    page.run("document.activeElement.scrollIntoView()")
+    page.press(".more", "Show fewer")
+    assert page.run("document.activeElement.textContent") == "Show all 20"
+    assert 0 < page.run("document.activeElement.getBoundingClientRect().top / innerHeight") < 1
+
+
+def test_long_names_cut_nothing_on_a_phone_or_a_laptop(page, crowded):
+    for width in (1200, 390):
+        page.resize(width)
+        page.open(crowded)
+        assert not page.scrolls_sideways and not page.run(CUT)
+    digits = (
+        "[...document.querySelectorAll('.wide text')].map(t => t.getBoundingClientRect().height)"
+    )
+    assert min(page.run(digits)) > 10
+    label = "getComputedStyle(document.querySelector('.ranking td.lead'), '::before').content"
+    assert page.run(label) in ('"Accuracy (%)"', "attr(data-label)")
+    page.click("summary", "What the columns mean")
+    meanings = dict(zip(page.texts(".meanings dt"), page.texts(".meanings dd"), strict=True))
+    assert "Recall" in meanings["UAR (%)"] and "Lower is better" in meanings["Cavg"]
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="pdftotext is not on the PATH")
+def test_paper_gets_every_row_and_column(page, crowded):
+    page.open(crowded)
+    text = subprocess.check_output(["pdftotext", "-layout", "-", "-"], input=page.pdf()).decode()
+    assert (text.count("MIT"), text.count("Apache")) == (8, 12)
+
+
+def test_published_amounts_sort_by_size(page, index):
+    page.open(index.with_name("published.html"))
+    page.press("[aria-label$='(Table 4)'] button", "Training data")
+    amounts = page.run(
+        "[...document.querySelectorAll(args[0])].map(cell => cell.textContent)",
+        "[aria-label$='(Table 4)'] td:nth-child(2)",
+    )
+    assert amounts[::2] == ["5 h", "50 h", "3,209 h"]
+
+
 def test_each_metric_is_under_its_heading_and_sorts_best_first(page, tmp_path):
     clips = clip_table(10, language=["eng"] * 8 + ["fra"] * 2)
     metrics = {"accuracy": "higher", "macro_f1": "higher", "uar": "higher", "cavg": "lower"}
@@ -71,7 +195,10 @@ def test_each_metric_is_under_its_heading_and_sorts_best_first(page, tmp_path):
 
 
 def test_names_stay_text_and_fit_a_phone(page, hostile):
-    others = [hostile / "published.html", min(hostile.glob("ranking-*.html"))]
+    others = [
+        hostile / "published.html",
+        *(min(hostile.glob(f"{kind}-*")) for kind in ("compare", "ranking")),
+    ]
     page.resize(360)
     for path in [*(hostile / "rows").iterdir(), *others, hostile / "index.html"]:
         page.open(path)

@@ -14,6 +14,7 @@ import soundfile
 from helpers import tone, write_audio
 
 from lidbench import UserError
+from lidbench.bench.cli.leaderboard import show_site
 from lidbench.leaderboard.comparison.board import load_board
 from lidbench.leaderboard.record import storage
 from lidbench.leaderboard.site import build as site
@@ -22,6 +23,7 @@ from lidbench.leaderboard.site.charts import benchmark_charts
 from lidbench.tasks import audio
 
 from .synthetic import add_attribution, clip_table, make_run, scores_predicting
+from .test_overall import ml_superb_runs
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +189,27 @@ def test_a_large_board_moves_its_tasks_to_their_own_pages(tmp_path, monkeypatch)
     (task_page,) = (tmp_path / "site").glob("task-*.html")
     assert f'href="{task_page.name}"' in index
     assert [text.count('<td class="rank"') for text in (index, task_page.read_text())] == [5, 7]
+    assert "the first 5 of 7 rows" in index and 'data-first="' not in index
+    assert re.findall(r"<article.*?</article>", index, re.S)[0] in task_page.read_text()
+    assert 'href="leaderboard.csv"' in task_page.read_text()
+
+
+def test_the_ml_superb_table_is_linked_to_and_links_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(site, "_write_figures", lambda *_: [])
+    ml_superb_runs(tmp_path / "runs", {"own": 0.2})
+    page = build_site([tmp_path / "runs"], tmp_path / "site").page.read_text()
+    before, _, table = page.partition('id="ml-superb-suite-1"')
+    assert 'href="#ml-superb-suite-1"' in before
+    links = re.findall(r'href="(rows/[^"]+)">([^<]+)', table.partition("</table>")[0])
+    assert [task for _, task in links] == ["asr", "lid", "asr-lid"]
+    for target, task in links:
+        assert f"ml-superb-{task}-10min" in (tmp_path / "site" / target).read_text()
+
+
+def test_the_terminal_shows_new_voices_first(demo, built, capsys):
+    show_site(build_site([demo], built).document)
+    titles = re.findall(r"(?m)^lid on prompts: (test.*)", capsys.readouterr().out)
+    assert [title.strip() for title in titles] == ["test_ood", "test (voices seen in training)"]
 
 
 def test_a_metric_without_clip_values_or_a_split_without_trained_languages(tmp_path):
