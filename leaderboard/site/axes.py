@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..comparison.board import Board
 from ..comparison.overall import BASELINE, front_end_name
-from ..comparison.ranking import Entry, Ranking
+from ..comparison.ranking import Entry, Ranking, Scored
 from . import lines, wording
 from .shapes import Point, Series
 
@@ -25,6 +26,24 @@ TIME_TICKS = {
 SIZE_TICKS = {s * 10**p: wording.parameters(s * 10**p) for p in range(12) for s in _STEPS}
 _LOG_RATIO = 16  # of the largest value to the smallest, below which an axis stays linear
 _AXIS_CHARACTERS = 36
+
+
+class Cost(NamedTuple):
+    label: str
+    marks: Mapping[float, str]
+    of: Callable[[Scored], float | None]
+
+
+def _used_parameters(scored: Scored) -> float | None:
+    counts = (run.result["cost"].get("used_parameters") for run in scored.runs)
+    return next((count for count in counts if count is not None), None)
+
+
+COSTS = {
+    "cost": Cost("MACs per audio second", SIZE_TICKS, lambda scored: scored.macs_per_second),
+    "size": Cost("Parameters used", SIZE_TICKS, _used_parameters),
+    "time": Cost("Time for one run", TIME_TICKS, lambda scored: scored.seconds),
+}
 
 
 def styles(ranking: Ranking, board: Board) -> dict[str, int]:
@@ -72,7 +91,7 @@ def log_axis(values: Sequence[float], marks: Mapping[float, str]) -> Axis:
     return lambda value: math.log10(value) if value > 0 else zero, ticks
 
 
-def tried_axis(values: Sequence[float]) -> Axis:
+def tried_axis(values: Sequence[float], characters: int = _AXIS_CHARACTERS) -> Axis:
     """Linear or logarithmic, whichever spaces the values more evenly. Those that fit are ticks."""
     values = sorted(set(values))
 
@@ -83,7 +102,7 @@ def tried_axis(values: Sequence[float]) -> Axis:
     is_wide = values[2:] and 0 < _LOG_RATIO * values[0] <= values[-1]
     place = min(float, math.log10, key=unevenness) if is_wide else float
     labels = {place(value): _tick_label(value) for value in values}
-    room = (max(labels) - min(labels)) * (1 + max(map(len, labels.values()))) / _AXIS_CHARACTERS
+    room = (max(labels) - min(labels)) * (1 + max(map(len, labels.values()))) / characters
     ticks = []
     for x, label in labels.items():
         if not ticks or x - ticks[-1][0] >= room * 0.999:

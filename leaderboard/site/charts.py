@@ -1,19 +1,18 @@
 """Which charts a benchmark gets, and what their captions may claim."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..comparison.board import Benchmark, Board, slug
-from ..comparison.overall import front_end_name, shown_name, stands_for_front_end
+from ..comparison.overall import front_end_name, stands_for_front_end
 from ..comparison.ranking import Entry, Ranking
-from ..comparison.rows import grouped
 from . import axes, lines, wording
-from .axes import SIZE_TICKS, TIME_TICKS
+from .axes import COSTS, SIZE_TICKS, Cost
 from .conditions import condition_charts
 from .curves import curve_charts
 from .heat_maps import heat_maps
 from .heat_maps import shares as shares
-from .shapes import MAX_ROWS, Forest, Plot, Series
+from .shapes import MAX_FOREST_ROWS, Forest, Plot, Series, best_of
 from .shapes import Chart as Chart
 
 
@@ -31,13 +30,18 @@ def benchmark_charts(benchmark: Benchmark, board: Board) -> Iterator[Chart]:
 
 
 def ranking_chart(benchmark: Benchmark, ranking: Ranking) -> Forest:
-    rows = [(entry.name, axes.point(0, entry, ranking)) for entry in ranking.entries[:MAX_ROWS]]
+    shown = ranking.entries[:MAX_FOREST_ROWS]
+    rows = [(entry.name, axes.point(0, entry, ranking)) for entry in shown]
     label = f"{wording.heading(ranking.metric)}, with its 95% interval"
     label += f" (only {too_few})" if (too_few := ranking.summary["too_few"]) else ""
     levels = [
         (name, axes.scale(ranking.metric) * value) for name, value in ranking.baselines.items()
     ]
-    return Forest(ranking.id, f"{benchmark.title}: {ranking.label}", "", label, rows, levels)
+    title, cut = (
+        f"{benchmark.title}: {ranking.label}",
+        best_of(len(shown), len(ranking.entries), "rows"),
+    )
+    return Forest(ranking.id, title, "", label, rows, levels, cut=cut)
 
 
 def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
@@ -51,59 +55,64 @@ def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
         timed = f"Timed on {min(hardware)}, whose load moves it."
     used = "Counted in the layers and the head that are used."
 
-    def plot(
-        name: str, values: dict[Entry, float], marks: Mapping[float, str], x_label: str, note: str
-    ) -> Plot:
-        place, ticks = axes.log_axis(list(values.values()), marks)
-        series = []
-        for system, own in grouped(values, lambda entry: front_end_name(entry.row)).items():
-            points = sorted(axes.point(place(values[entry]), entry, ranking) for entry in own)
-            series.append(Series(shown_name(system, own), styles.get(system), points))
-        if lacking := len(ranking.entries) - len(values):
-            note += f" Left out for want of a count: {wording.counted(lacking, 'row')}."
+    def plot(name: str, cost: Cost, note: str) -> Plot:
+        values = _counted(entries, cost)
+        place, ticks = axes.log_axis(list(values.values()), cost.marks)
+        series = [
+            Series(e.name, styles.get(front_end_name(e.row)), [axes.point(place(x), e, ranking)])
+            for e, x in values.items()
+        ]
+        lacking = len(ranking.entries) - len(values)
+        cut = f"Left out for want of a count: {wording.counted(lacking, 'row')}." * bool(lacking)
         title = f"{wording.metric(ranking.metric).label} against {name}"
-        labels = f"{x_label} (log scale)", wording.heading(ranking.metric)
-        return Plot(slug(name), title, f"On {ranking.label}. {note}", *labels, ticks, series, False)
+        labels = f"{cost.label} (log scale)", wording.heading(ranking.metric)
+        caption = f"On {ranking.label}. {note}"
+        return Plot(slug(name), title, caption, *labels, ticks, series, False, cut=cut)
 
-    macs, sizes = (_counted(entries, name) for name in ("macs_per_second", "used_parameters"))
+    macs, sizes = (_counted(entries, COSTS[name]) for name in ("cost", "size"))
     if macs:
-        yield plot("cost", macs, SIZE_TICKS, "MACs per audio second", used)
+        yield plot("cost", COSTS["cost"], used)
     if len(macs) < len(entries):
-        seconds = {entry: entry.seconds or 0.0 for entry in entries}
-        yield plot("time" if macs else "cost", seconds, TIME_TICKS, "Time for one run", timed)
+        yield plot("time" if macs else "cost", COSTS["time"], timed)
     if sizes:
-        yield plot("size", sizes, SIZE_TICKS, "Parameters used", used)
+        yield plot("size", COSTS["size"], used)
     if len(sizes) < len(entries):
-        whole: dict[Entry, float] = {entry: entry.parameters or 0 for entry in entries}
+        whole = Cost("Upstream parameters", SIZE_TICKS, lambda entry: entry.parameters or 0)
         note = "All layers are counted, and no head."
-        yield plot(
-            "upstream size" if sizes else "size", whole, SIZE_TICKS, "Upstream parameters", note
-        )
+        yield plot("upstream size" if sizes else "size", whole, note)
 
 
-def _counted(entries: Sequence[Entry], name: str) -> dict[Entry, float]:
-    """The entries whose cost has this count, if there are two to compare."""
-    costs = ((entry, run.result["cost"]) for entry in entries for run in entry.runs)
-    counts = {entry: count for entry, cost in costs if (count := cost.get(name)) is not None}
+def _counted(entries: Sequence[Entry], cost: Cost) -> dict[Entry, float]:
+    """The entries that have this count, if there are two to compare."""
+    counts = {entry: count for entry in entries if (count := cost.of(entry)) is not None}
     return counts if len(counts) > 1 else {}
 
 
 def _across_splits(benchmark: Benchmark, styles: dict[str, int]) -> Iterator[Plot]:
-    ticks, placed, kinds = [], [], set()
-    for x, ranking in enumerate(benchmark.rankings):
-        facts = ranking.facts
-        voices = "unaudited" if ranking.is_unaudited else facts["speakers"] and "new voices"
-        voices = f"heard {ranking.heard}" if ranking.heard else voices
-        kind = f"{facts['domain']}\n{voices}" if voices else facts["domain"]
-        ticks.append((x, f"{ranking.label}\n{kind}"))
-        placed += [(x, entry) for entry in ranking.entries]
-        kinds.add((facts["domain"], bool(ranking.heard)))
-    if drawn := lines.across_splits(placed):
-        main = benchmark.rankings[0]
-        title = "Seen against unseen domain" if len(kinds) > 1 else "Across the test splits"
+    """A split's tick and the title name only what differs between the splits."""
+    rankings = benchmark.rankings
+    domains, voices = [r.facts["domain"] for r in rankings], list(map(_voices, rankings))
+    differing = [own for own in (domains, voices) if len(set(own)) > 1]
+    ticks = [
+        (float(x), "\n".join(filter(None, [ranking.label, *(own[x] for own in differing)])))
+        for x, ranking in enumerate(rankings)
+    ]
+    if drawn := lines.across_splits([(x, e) for x, r in enumerate(rankings) for e in r.entries]):
+        title = "Across the test splits"
+        if domains in differing:
+            title = " against ".join(dict.fromkeys(domains)).capitalize()
         caption = "A line is one row of a front-end. No test score has a say in which."
-        y_label, series = wording.heading(main.metric), axes.joined(drawn, main, styles)
-        yield Plot("domains", title, caption, "", y_label, ticks, series, True)
+        y_label, series = (
+            wording.heading(rankings[0].metric),
+            axes.joined(drawn, rankings[0], styles),
+        )
+        yield Plot("domains", title, caption, "", y_label, ticks, series, True, has_names=True)
+
+
+def _voices(ranking: Ranking) -> str:
+    if ranking.heard:
+        return f"heard {ranking.heard}"
+    return "unaudited" if ranking.is_unaudited else "new voices" * bool(ranking.facts["speakers"])
 
 
 def _across_heads(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
@@ -126,9 +135,8 @@ def _across_heads(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
         "front-ends that were run with several heads and otherwise the same settings."
     )
     title, y_label = "Does the order survive another head?", wording.heading(ranking.metric)
-    yield Plot(
-        "heads", title, caption, "Head", y_label, ticks, axes.joined(drawn, ranking, styles), True
-    )
+    series = axes.joined(drawn, ranking, styles)
+    yield Plot("heads", title, caption, "Head", y_label, ticks, series, True, has_names=True)
 
 
 def _answer(orders: lines.Orders, ranking: Ranking) -> str:

@@ -69,6 +69,7 @@ def curve_charts(benchmark: Benchmark, board: Board, styles: dict[str, int]) -> 
                 *(x_label, wording.heading(metric), ticks, series, True),
                 has_bands=True,
                 part=name,
+                cut=_cut(sweep),
             )
 
 
@@ -151,11 +152,15 @@ def _caption(panel: _Panel, undrawn_keys: list[str]) -> str:
         if any(map(_counts_epochs, panel.stops)):
             sentences.append("Without train.updates, more audio also means more updates.")
     if sweep.total > len(sweep.curves):
-        drawn = f"{len(sweep.curves)} of {sweep.total:,}"
-        sentences.append(f"Drawn are {drawn} curves: the longest, and of those the best on dev.")
+        sentences.append("The longest curves are drawn, and of those the best on dev.")
     if undrawn_keys:
         sentences.append(f"Also swept, but not drawn: {', '.join(undrawn_keys)}.")
     return " ".join(sentences)
+
+
+def _cut(sweep: Sweep) -> str:
+    drawn = len(sweep.curves)
+    return f"Drawn are {drawn} of {sweep.total:,} curves." * (sweep.total > drawn)
 
 
 def _counts_epochs(stop: Stop) -> bool:

@@ -1,39 +1,21 @@
 """The board as plain data, CSV, JSON, Markdown and LaTeX."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
-from itertools import chain, starmap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any
 
+from ..._utils.spreadsheets import csv_text
 from ..comparison.board import Benchmark, Board
 from ..comparison.naming import upstream_name
 from ..comparison.overall import Overall
 from ..comparison.ranking import Entry, Ranking
+from ..comparison.readings import lines, readings
+from ..typesetting.latex import latex
+from ..typesetting.tables import Cell, Heading, Table, markdown
 from . import conditions, corpora, marks, verdicts, wording
-
-_Table = tuple[str, str, list[list[str]]]
-"""A title, a note and cells, of which the first row is the header."""
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "–": "--",
-    "−": "$-$",
-    "±": r"$\pm$",
-    "•": r"$\bullet$",
-    "«": r"$\ll$",
-    "¤": r"\textcurrency{}",
-    "¬": r"$\neg$",
-}
+from .side_by_side import SideBySide
 
 
 def ranked_rows(board: Board) -> list[dict[str, Any]]:
@@ -93,14 +75,13 @@ def export_files(
     """The text of each export, by file name, from `ranked_rows` and `Site.digests`."""
     document = {"rows": rows, **overall_fields(overall), "baselines": baselines(board), **digests}
     tables = list(_tables(board, overall, digests))
-    markdown, latex = ("\n".join(starmap(write, tables)) for write in (_markdown, _latex))
     across = [row for table in digests["across_corpora"] for row in corpora.csv_rows(table)]
     return {
-        "leaderboard.csv": _csv(list(map(_flat, rows))),
+        "leaderboard.csv": csv_text(list(map(_flat, rows))),
         "leaderboard.json": json.dumps(document, indent=1, ensure_ascii=False) + "\n",
-        "leaderboard.md": wording.printable(markdown),
-        "leaderboard.tex": wording.printable(f"% Needs \\usepackage{{booktabs}}.\n{latex}"),
-    } | ({"across-corpora.csv": _csv(across)} if across else {})
+        "leaderboard.md": wording.printable("\n".join(map(markdown, tables))),
+        "leaderboard.tex": wording.printable(latex(tables)),
+    } | ({"across-corpora.csv": csv_text(across)} if across else {})
 
 
 def _record(benchmark: Benchmark, ranking: Ranking, entry: Entry) -> dict[str, Any]:
@@ -159,47 +140,62 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
     return own | row["metrics"] | own
 
 
-def _csv(rows: list[dict[str, Any]]) -> str:
-    def as_text(cell: Any) -> Any:
-        # A spreadsheet runs a cell that starts like a formula, and some split cells at semicolons.
-        formula = r'(?:^|(?<=[;\t\n]))(?=[\s"]*[=+\-@])'
-        return re.sub(formula, "'", wording.printable(cell)) if isinstance(cell, str) else cell
-
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text).writerows(map(as_text, line) for line in lines)
-    return text.getvalue()
-
-
-def _tables(board: Board, overall: Overall, digests: Mapping[str, Any]) -> Iterator[_Table]:
+def _tables(board: Board, overall: Overall, digests: Mapping[str, Any]) -> Iterator[Table]:
     if overall.why_none:
-        yield "No overall score", overall.why_none, []
+        yield Table("No overall score", overall.why_none)
     else:
-        fields = asdict(overall)
-        note = " ".join(["Fbank is 0; the pool is the rows shown.", *overall_notes(fields)])
-        yield "Overall score", note, overall_cells(fields)
+        fields, caption = asdict(overall), "Fbank is 0; the pool is the rows shown."
+        yield _table(
+            "Overall score", caption, "overall", overall_cells(fields), overall_notes(fields)
+        )
     for benchmark in board.benchmarks:
+        if read := readings(lines(board, {benchmark: benchmark.rows}, None)):
+            yield SideBySide(read).table(f"tab:{benchmark.id}")
         yield from _ranking_tables(benchmark, benchmark.rankings)
     for table in digests["across_corpora"]:
-        notes = [f"{wording.heading(table['metric'])}.", *table["notes"]]
-        note = " ".join([*notes, *marks.legend(table["rows"]).lines])
-        yield f"{table['title']}: across test sets", note, corpora.text_cells(table, table["rows"])
+        yield _table(
+            f"{table['title']}: across test sets",
+            f"{wording.heading(table['metric'])}.",
+            f"corpora-{table['benchmark']}",
+            corpora.text_cells(table, table["rows"]),
+            [*table["notes"], *marks.legend(table["rows"]).lines],
+        )
     for table in digests["conditions"]:
-        rows, title = table["rows"], f"{table['title']}: {table['split_label']} under conditions"
-        notes = [f"{wording.heading(table['metric'])}, and its change from clean."]
-        notes += [*table["findings"], *conditions.key(rows), *marks.legend(rows).lines]
-        yield title, " ".join(notes), conditions.text_cells(table, rows, has_changes=True)
+        rows = table["rows"]
+        yield _table(
+            f"{table['title']}: {table['split_label']} under conditions",
+            f"{wording.heading(table['metric'])}, and its change from clean.",
+            f"conditions-{table['ranking']}",
+            conditions.text_cells(table, rows, has_changes=True),
+            [*table["findings"], *conditions.key(rows), *marks.legend(rows).lines],
+        )
     for benchmark in board.benchmarks:
         yield from _ranking_tables(benchmark, chain(*benchmark.conditioned.values()))
 
 
-def _ranking_tables(benchmark: Benchmark, rankings: Iterable[Ranking]) -> Iterator[_Table]:
+def _table(
+    title: str, caption: str, name: str, cells: Sequence[Sequence[str]], notes: Sequence[str]
+) -> Table:
+    """The first row of `cells` is the header."""
+    header, *body = cells
+    rows, headings = [list(map(Cell, row)) for row in body], list(map(Heading, header))
+    names = header.index("System")
+    return Table(title, caption, f"tab:{name}", headings, rows, notes=notes, name_column=names)
+
+
+def _ranking_tables(benchmark: Benchmark, rankings: Iterable[Ranking]) -> Iterator[Table]:
     for ranking in rankings:
-        yield f"{benchmark.title}: {ranking.label}", *_ranking_table(benchmark, ranking)
+        title = f"{benchmark.title}: {ranking.label}"
+        table = _table(title, "", ranking.id, *_ranking_table(benchmark, ranking))
+        best = ranking.contenders if ranking.is_tested and ranking.rival else []
+        body = [
+            [rank, name, value._replace(is_bold=entry in best), *rest]
+            for entry, (rank, name, value, *rest) in zip(ranking.entries, table.body, strict=True)
+        ]
+        yield replace(table, body=body, caption="Bold rows could be first." * bool(best))
 
 
-def _ranking_table(benchmark: Benchmark, ranking: Ranking) -> tuple[str, list[list[str]]]:
+def _ranking_table(benchmark: Benchmark, ranking: Ranking) -> tuple[list[list[str]], list[str]]:
     (first, *others), entries = benchmark.result["task"]["metrics"], ranking.entries
     legend = marks.legend(flags := list(map(marks.flags, entries)))
     has_macs = any(entry.macs_per_second is not None for entry in entries)
@@ -228,42 +224,4 @@ def _ranking_table(benchmark: Benchmark, ranking: Ranking) -> tuple[str, list[li
         notes.append(f"{wording.UNAUDITED}.")
     if count := ranking.facts.get("repeated_clips"):
         notes.append(f"Training saw the audio of {wording.counted(count, 'test clip')}.")
-    return " ".join([*notes, *legend.lines]), [header, *cells]
-
-
-def _number_columns(cells: list[list[str]]) -> list[bool]:
-    """Those after the system's name."""
-    return [number > cells[0].index("System") for number in range(len(cells[0]))]
-
-
-def _markdown(title: str, note: str, cells: list[list[str]]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"[\\`*_{}\[\]<>|&$~#]", r"\\\g<0>", " ".join(text.split()))
-
-    if not cells:
-        return f"## {escape(title)}\n\n{escape(note)}\n"
-    header, *body = ([escape(cell) for cell in row] for row in cells)
-    rule = ["---:" if is_number else "---" for is_number in _number_columns(cells)]
-    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-    return "\n".join([f"## {escape(title)}", "", *lines, "", escape(note), ""])
-
-
-def _latex(title: str, note: str, cells: list[list[str]]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
-
-    if not cells:
-        return f"% {escape(title)}. {escape(note)}\n"
-    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in cells)
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{escape(title)}. {escape(note)}}}",
-            rf"\begin{{tabular}}{{{''.join('lr'[each] for each in _number_columns(cells))}}}",
-            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-            r"\end{tabular}",
-            r"\end{table}",
-            "",
-        ]
-    )
+    return [header, *cells], [*notes, *legend.lines]

@@ -8,7 +8,7 @@ from ..comparison.board import Benchmark
 from ..comparison.overall import front_end_name
 from ..comparison.ranking import Entry, Ranking
 from ..record.schema import attributed_splits
-from .shapes import MAX_ROWS, HeatMap
+from .shapes import MAX_ROWS, HeatMap, best_of
 
 
 def heat_maps(benchmark: Benchmark) -> Iterator[HeatMap]:
@@ -31,9 +31,9 @@ def _attribution(ranking: Ranking, is_main: bool) -> Iterator[HeatMap]:
             "in percent. A negative share, in orange, counts against the true language."
         )
         caption += f" Training has heard some of its {ranking.heard}." * bool(ranking.heard)
-        caption += f" The best {MAX_ROWS} rows." * (len(rows) > MAX_ROWS)
+        cut = best_of(MAX_ROWS, len(rows), "rows")
         name, title = "layers" + f"-{ranking.id}" * (not is_main), "Which layers earn it?"
-        yield HeatMap(name, f"{title} ({ranking.label})", caption, rows[:MAX_ROWS])
+        yield HeatMap(name, f"{title} ({ranking.label})", caption, rows[:MAX_ROWS], cut=cut)
 
 
 def _mean_shares(entry: Entry, takes_pooled: bool) -> tuple[str, list[int], list[float]] | None:
@@ -66,7 +66,5 @@ def _voices(ranking: Ranking) -> Iterator[HeatMap]:
             "How well each hidden state tells a voice from others of its language: "
             "0 is chance and 100 is always."
         )
-        caption += f" The best {MAX_ROWS} front-ends." * (len(rows) > MAX_ROWS)
-        yield HeatMap(
-            "voices", "Which layers know the voice?", caption, [*rows.values()][:MAX_ROWS]
-        )
+        shown, cut = [*rows.values()][:MAX_ROWS], best_of(MAX_ROWS, len(rows), "front-ends")
+        yield HeatMap("voices", "Which layers know the voice?", caption, shown, cut=cut)

@@ -138,13 +138,13 @@ def test_cost_and_size_are_counts_and_rows_without_one_keep_their_times(tmp_path
         facts = {"cost.macs_per_second": 10 * count, "cost.used_parameters": count}
         make_run(tmp_path, "a", layers=layers, facts=facts)
     charts = charts_of(tmp_path)
-    places = {name: [p.x for p in chart.series[0].points] for name, chart in charts.items()}
+    places = {name: sorted(s.points[0].x for s in chart.series) for name, chart in charts.items()}
     assert places == {"cost": [7, 9], "size": [6, 8]}
-    assert charts["cost"].series[0].label == "a (settings vary)"
+    assert {series.label for series in charts["cost"].series} == {"a layers=1", "a layers=9"}
     make_run(tmp_path, "old")
     charts = charts_of(tmp_path)
-    assert [len(chart.series) for chart in charts.values()] == [1, 2, 1, 2]
-    assert "for want of a count: 1 row" in charts["cost"].caption
+    assert [len(chart.series) for chart in charts.values()] == [2, 3, 2, 3]
+    assert "for want of a count: 1 row" in charts["cost"].cut
 
 
 def test_heat_maps_are_by_split_and_mark_an_older_pooled_file(tmp_path):

@@ -132,4 +132,4 @@ def test_a_grid_draws_few_curves_and_one_for_each_front_end(tmp_path):
     chart = next(c for c in benchmark_charts(board.benchmarks[0], board) if "layers" in c.part)
     assert len({series.style for series in chart.series}) == len(chart.series) == MAX_CURVES
     assert "weak" in [series.label for series in chart.series]
-    assert "7 of 9 curves" in chart.caption
+    assert "7 of 9 curves" in chart.cut

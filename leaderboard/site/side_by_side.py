@@ -1,0 +1,195 @@
+"""Readings as one table: systems, or a key's values, by tasks, splits and metrics."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ...tasks.metrics.statistics import ALPHA
+from ..comparison.readings import Place, Reading, best
+from ..comparison.rows import grouped
+from ..typesetting.tables import Cell, Heading, Table
+from . import captions, marks, wording
+from .captions import Spread
+
+_OF_THE_CHOICE = ("at_edge", "second_choice")
+
+
+class _Column(NamedTuple):
+    place: Place
+    system: str
+    """Empty where systems are the rows."""
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    readings: Sequence[Reading]
+    key: str | None = None
+    spread: Spread = "seeds"
+
+    def table(self, label: str) -> Table:
+        legend = marks.legend(list(self._flags.values()))
+        body = [self._row(name, own, legend) for name, own in self._rows.items()]
+        foot = [
+            [Cell(name), *(Cell(self._baseline(name, column)) for column in self._columns)]
+            for name in self._baselines
+        ]
+        place = self.readings[0].place
+        caption = [captions.spread_sentence(self.readings, self.spread, is_drawn=False)]
+        if self._best:
+            caption.append(
+                "Bold marks a column's best and those not shown to be worse (paired test, "
+                f"Holm's correction, p < {ALPHA:g})."
+            )
+        if not self._varies("metric") and not self.readings[0].higher_is_better:
+            caption.append("Lower is better.")
+        what = "Scores" if self._varies("metric") else wording.heading(place.metric)
+        return Table(
+            captions.title(what, self.readings, f"by {self.key}" * bool(self.key)),
+            " ".join(filter(None, caption)),
+            label,
+            [Heading(self.key or "System"), *self._headings.values()],
+            body,
+            foot,
+            [*self._untested(), *captions.cautions(self.readings), *legend.lines],
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        """One for each cell, row by row."""
+        return [
+            {"row": name, "column": str(self._headings[column])}
+            | captions.record(own[column])
+            | {"best": own[column] in self._best, **self._flags[own[column]]}
+            for name, own in self._rows.items()
+            for column in self._columns
+            if column in own
+        ]
+
+    def csv_rows(self) -> list[dict[str, Any]]:
+        fields = ("value", "sd", "low", "high", "seeds", "best")
+        blank = {
+            f"{heading}.{field}": None for heading in self._headings.values() for field in fields
+        }
+        return [
+            {self.key or "name": name}
+            | blank
+            | {f"{cell['column']}.{field}": cell[field] for cell in cells for field in fields}
+            for name, cells in grouped(self.records(), lambda cell: cell["row"]).items()
+        ]
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        return list(dict.fromkeys(each.place for each in self.readings))
+
+    def _varies(self, field: str) -> bool:
+        return len({getattr(place, field) for place in self._places}) > 1
+
+    @cached_property
+    def _columns(self) -> dict[_Column, list[Reading]]:
+        names = captions.system_names(self.readings)
+        found = grouped(self.readings, lambda r: _Column(r.place, names[r] * bool(self.key)))
+        tasks = list(dict.fromkeys(place.task for place in self._places))
+        sizes = Counter(column.system for column, own in found.items() for _ in own)
+        order = sorted(found, key=lambda c: (tasks.index(c.place.task), -sizes[c.system], c.system))
+        return {column: found[column] for column in order}
+
+    @cached_property
+    def _rows(self) -> dict[str, dict[_Column, Reading]]:
+        """A key's values in their order, or systems from the best in the first column."""
+        names, rows = captions.system_names(self.readings, are_rows=True), {}
+        for column, own in self._columns.items():
+            for each in sorted(own, key=lambda r: -r.value if r.higher_is_better else r.value):
+                rows.setdefault(each.stop.value if self.key else names[each], {})[column] = each
+        return (
+            {captions.shown(v): rows[v] for v in captions.in_order(self.readings)}
+            if self.key
+            else rows
+        )
+
+    @cached_property
+    def _best(self) -> set[Reading]:
+        return {each for own in self._columns.values() for each in best(own)}
+
+    @cached_property
+    def _headings(self) -> dict[_Column, Heading]:
+        """The last thing that varies heads a column, and the others its group."""
+        tasks = captions.task_names(self.readings)
+        levels = {
+            column: [tasks[place.task], column.system, place.split, wording.heading(place.metric)]
+            for column in self._columns
+            for place in [column.place]
+        }
+        varying = [n for n in range(4) if len({own[n] for own in levels.values()}) > 1] or [2]
+        headings = {
+            column: Heading(
+                own[varying[-1]], ", ".join(filter(None, (own[n] for n in varying[:-1])))
+            )
+            for column, own in levels.items()
+        }
+        alike = grouped(headings, headings.get)  # as two training sets' versions of a split are
+        return {
+            column: own._replace(text=f"{own.text} (clip set {column.place.grouping[:6]})")
+            if alike[own][1:]
+            else own
+            for column, own in headings.items()
+        }
+
+    @cached_property
+    def _flags(self) -> dict[Reading, dict[str, bool]]:
+        return {each: _flags_of(each, self.key) for each in self.readings}
+
+    def _row(self, name: str, own: Mapping[_Column, Reading], legend: marks.Legend) -> list[Cell]:
+        """A mark that all of its cells have follows its name."""
+        fields = [mark.field for mark in marks.MARKS]
+        shared = {field: all(self._flags[each][field] for each in own.values()) for field in fields}
+
+        def cell(reading: Reading | None) -> Cell:
+            if not reading:
+                return Cell("–")
+            metric, rest = reading.place.metric, self._flags[reading]
+            spread = ""
+            if self.spread == "interval" and reading.interval:
+                spread = f"({wording.span(reading.interval, metric)})"
+            elif self.spread == "seeds" and reading.deviation is not None:
+                spread = f"± {wording.number(reading.deviation, metric)}"
+            symbols = legend.symbols({field: rest[field] > shared[field] for field in fields})
+            return Cell(
+                wording.number(reading.value, metric), reading in self._best, spread, symbols
+            )
+
+        return [Cell(name, marks=legend.symbols(shared)), *map(cell, map(own.get, self._columns))]
+
+    @cached_property
+    def _baselines(self) -> dict[str, dict[Place, float]]:
+        found: dict[str, dict[Place, float]] = {}
+        for each in self.readings:
+            if each.ranking and each.ranking.metric == each.place.metric and not self.key:
+                for name, value in each.ranking.baselines.items():
+                    found.setdefault(name, {})[each.place] = value
+        return found
+
+    def _baseline(self, name: str, column: _Column) -> str:
+        return wording.number(self._baselines[name].get(column.place), column.place.metric)
+
+    def _untested(self) -> Iterator[str]:
+        def why(reading: Reading) -> str:
+            if not reading.ranking:
+                return "on {}, which is never ranked"
+            if too_few := reading.ranking.summary["too_few"]:
+                return f"on {{}}, as there are only {too_few}"
+            return f"for {wording.metric(reading.place.metric).label}, which has no test"
+
+        plain = [own[0] for own in self._columns.values() if own[1:] and self._best.isdisjoint(own)]
+        for reason, own in grouped(plain, why).items():
+            splits = captions.split_names(own, self.readings)
+            yield f"No best is marked {reason.replace('{}', splits)}."
+
+
+def _flags_of(reading: Reading, key: str | None) -> dict[str, bool]:
+    found = marks.flags(reading.entry) if reading.entry else {}
+    is_trial = key in reading.stop.row.chosen
+    return {
+        mark.field: bool(found.get(mark.field)) and not (is_trial and mark.field in _OF_THE_CHOICE)
+        for mark in marks.MARKS
+    }
