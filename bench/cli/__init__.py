@@ -19,6 +19,7 @@ from . import (
     export,
     leaderboard,
     lyrics,
+    paper,
     results,
     upstream,
     verify,
@@ -33,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (experiments, leaderboard, results, export, attribution, lyrics, verify):
+for commands in (experiments, leaderboard, paper, results, export, attribution, lyrics, verify):
     app.add_typer(commands.app)
 for group in (upstream, data, cache):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2], no_args_is_help=True)
