@@ -50,6 +50,9 @@ class PackedRecogniser(PackedWav2Vec2):
         stacked, lengths = self.whole(waves, [len(self.stack.layers)])
         return list(self.output(self.lm_head(stacked)).split(lengths, dim=1))
 
+    def encode_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        return self.output(self.lm_head(self.whole_lone(wave, [len(self.stack.layers)])))
+
 
 def pllr(logits: Tensor) -> Tensor:
     """log(p / (1 - p)) of each posterior, where p is the softmax along the last axis."""

@@ -34,10 +34,16 @@ class Encoder(nn.Module):
     calibration: Calibration | None = None
     """Set by an encoder that need not run the fixed clip to know."""
     cnn_names: Sequence[str] = ("feature_extractor",)
+    part_samples: int | None = None
+    """It encodes a longer clip in equal parts, as `tensor_split` cuts them."""
 
     def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
         """One fp32 `(states, frames, width)` tensor per clip, for all states or those named."""
         raise NotImplementedError
+
+    def encode_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        """The same for one part, in plain fp32, in a way that can be traced at any length."""
+        return self.encode([wave], states)[0]
 
     def set_precision(self, precision: str, device: torch.device, is_plain: bool) -> None:
         """If `is_plain`, it keeps no converted weights, and joins no clips for the device."""

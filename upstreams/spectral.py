@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
 from .. import UserError
 from .contract import SAMPLE_RATE
-from .devices import send
 from .fast import packing
 from .fast.framing import framed, mirrored, power_spectra
+from .fast.lone import Lone
 from .fast.packing import Packing
 from .interface import Encoder
 
@@ -34,6 +33,11 @@ class _FrontEnd(Encoder):
     def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
         with torch.autocast(waves[0].device.type, enabled=False):
             return self(waves)
+
+    def encode_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        frames = self._extended([wave])[0].unfold(0, len(self.window), self._hop_samples)
+        clip = Lone(frames.shape[0], wave.device)
+        return self._across_frames(self._of_each_frame(frames), clip)[None]
 
     def set_precision(self, precision: str, device: torch.device, is_plain: bool) -> None:
         """It has no weights, and stays fp32."""
@@ -165,10 +169,10 @@ def _kaldi_log(energies: Tensor) -> Tensor:
 
 def _with_shifted_deltas(cepstra: Tensor, clips: Packing) -> Tensor:
     """The cepstra, then their slopes at 0, 3, ... 18 frames ahead; a clip's ends are repeated."""
-    device, ends = cepstra.device, np.stack([clips.starts, clips.starts + clips.lengths - 1], 1)
-    first, last = clips.spread(send(ends, device)).split(1, dim=1)
+    device, num_frames = cepstra.device, cepstra.shape[0]
+    first, last = clips.spread(clips.ends).split(1, dim=1)
     shifts = _SDC_SHIFT_FRAMES * torch.arange(_SDC_BLOCKS, device=device)
-    centres = torch.arange(len(cepstra), device=device)[:, None] + shifts
+    centres = torch.arange(num_frames, device=device)[:, None] + shifts
     rows = ((centres + step).clamp(first, last).flatten() for step in (1, -1))
-    after, before = (cepstra.index_select(0, own).view(len(cepstra), -1) for own in rows)
+    after, before = (cepstra.index_select(0, own).view(num_frames, -1) for own in rows)
     return torch.cat([cepstra, (after - before) / 2], dim=1)

@@ -46,9 +46,12 @@ class States:
     def moments(self, indices: Sequence[int], norm: bool) -> Tensor:
         """The same with the standard deviations as further columns."""
         frames, means = self.select(indices, norm), self.means(indices, norm)
-        windows = send(np.arange(len(self.lengths)).repeat(self.lengths), frames.device)
-        deviations = self._over_time((frames - means.index_select(1, windows)).square_()).sqrt_()
+        deviations = self._over_time((frames - self._spread(means)).square_()).sqrt_()
         return torch.cat([means, self._rounded(deviations, norm)], dim=2)
+
+    def _spread(self, means: Tensor) -> Tensor:
+        windows = send(np.arange(len(self.lengths)).repeat(self.lengths), means.device)
+        return means.index_select(1, windows)
 
     def _over_time(self, frames: Tensor) -> Tensor:
         rows = torch.arange(frames.shape[0] * frames.shape[1], device=frames.device)
@@ -83,6 +86,19 @@ class States:
     @cached_property
     def _first_frames(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
+
+
+class LoneStates(States):
+    """Those of one window, which can be traced at any length."""
+
+    def __init__(self, raw: Tensor, indices: Sequence[int]) -> None:
+        super().__init__(raw, [raw.shape[1]], indices)
+
+    def _spread(self, means: Tensor) -> Tensor:
+        return means
+
+    def _over_time(self, frames: Tensor) -> Tensor:
+        return frames.mean(dim=1, keepdim=True)
 
 
 class Means(States):

@@ -7,6 +7,7 @@ needs is stated once: for a built-in head in `HEADS`, and for any other on its c
 
 import pkgutil
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ Batches = Callable[[], Iterable[tuple[list["Tensor"], "Tensor"]]]
 
 _SMALL_TDNN = {"channels": "16", "pooled_channels": "16", "embedding_size": "8"}
 _SMALL_UBM = {"gaussians": "2"}
+_classical = partial(HeadSpec, kind="fitted", exports=False)
 
 HEADS = {
     spec.name: spec
@@ -48,18 +50,16 @@ HEADS = {
             is_heavy=True,
             probe_options={"units": "4"},
         ),
-        HeadSpec("gmm", ".heads.classical.gmm:Gmm", "fitted", probe_options=_SMALL_UBM),
-        HeadSpec("gsv", ".heads.classical.gsv:Gsv", "fitted", probe_options=_SMALL_UBM),
-        HeadSpec(
+        _classical("gmm", ".heads.classical.gmm:Gmm", probe_options=_SMALL_UBM),
+        _classical("gsv", ".heads.classical.gsv:Gsv", probe_options=_SMALL_UBM),
+        _classical(
             "ivector",
             ".heads.classical.ivector:IVector",
-            "fitted",
             probe_options=_SMALL_UBM | {"dimensions": "2", "iterations": "2"},
         ),
-        HeadSpec(
+        _classical(
             "prlm",
             ".heads.classical.prlm:Prlm",
-            "fitted",
             needs_tokens=True,
             probe_options={"counts": "best"},
         ),

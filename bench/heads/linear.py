@@ -14,4 +14,5 @@ class Linear(nn.Module):
 
     def forward(self, clips: list[Tensor]) -> Tensor:
         frames, packing = pack(clips)
-        return self.classifier(packing.means(frames) if len(frames) > len(clips) else frames)
+        is_pooled = frames.shape[0] == len(clips)
+        return self.classifier(frames if is_pooled else packing.means(frames))

@@ -1,13 +1,10 @@
 """Multi-head factorised attentive pooling (Peng et al., 2023)."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ... import UserError
-from ...upstreams.devices import send
-from ...upstreams.fast.packing import padded_rows
-from .packing import Packing
+from .packing import pack
 from .tdnn import full_precision
 
 
@@ -34,18 +31,12 @@ class Mhfa(nn.Module):
 
     def embed(self, clips: list[Tensor]) -> Tensor:
         """Map (states, frames, width) clips to (clips, embedding_size)."""
-        packing = Packing([clip.shape[1] for clip in clips], clips[0].device)
-        for_keys, for_values = torch.tensordot(self.mixes.softmax(dim=1), torch.cat(clips, 1), 1)
+        states, packing = pack(clips, dim=1)
+        for_keys, for_values = torch.tensordot(self.mixes.softmax(dim=1), states, 1)
         scores, values = self.queries(self.keys(for_keys)), self.values(for_values)
-        longest = int(packing.lengths.max())
-        rows = send(padded_rows(packing.starts, packing.lengths, longest).ravel(), packing.device)
-        is_padding = send(np.arange(longest) >= packing.lengths[:, None], packing.device)
         with full_precision(values):
-            scores, values = (
-                each.float().index_select(0, rows).unflatten(0, (len(clips), longest))
-                for each in (scores, values)
-            )
-            weights = scores.masked_fill(is_padding[..., None], -torch.inf).softmax(dim=1)
+            scores, values = packing.padded(scores.float()), packing.padded(values.float())
+            weights = scores.masked_fill(packing.is_padding[..., None], -torch.inf).softmax(dim=1)
             return self.embedding((weights.mT @ values).flatten(1))
 
     def forward(self, clips: list[Tensor]) -> Tensor:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...upstreams.devices import send
-from ...upstreams.fast import packing
+from ...upstreams.fast import lone, packing
 from ...upstreams.fast.packing import LinearMap, bags
 
 
@@ -33,14 +34,31 @@ class Packing(packing.Packing):
         last = (self.lengths - 1).repeat(self.lengths)
         edge = np.flatnonzero(np.minimum(self.steps, last - self.steps) < offsets[-1])
         steps, last = self.steps[edge], last[edge]
-        # Reflection is periodic, which extends it to clips shorter than the window.
-        phase = (steps + offsets[:, None]) % np.maximum(2 * last, 1)
-        rows[:, edge] = edge - steps + last - abs(last - phase)
+        rows[:, edge] = edge - steps + _reflection(steps + offsets[:, None], last)
         return rows
 
 
-def pack(clips: Sequence[Tensor]) -> tuple[Tensor, Packing]:
-    return torch.cat(list(clips)), Packing([len(clip) for clip in clips], clips[0].device)
+class Lone(lone.Lone, Packing):
+    def windows(self, frames: Tensor, kernel: int, dilation: int) -> Tensor:
+        if kernel == 1:
+            return frames
+        offsets = dilation * (torch.arange(kernel, device=self.device) - kernel // 2)
+        steps = torch.arange(self.num_rows, device=self.device)[:, None] + offsets
+        rows = _reflection(steps, self.counts - 1).flatten()
+        return frames.index_select(0, rows).view(-1, kernel * frames.shape[1])
+
+
+def _reflection(steps: Any, last: Any) -> Any:
+    """Into 0 to `last`. It is periodic, which extends it to clips shorter than a window."""
+    return last - abs(last - steps % (2 * last).clip(1))
+
+
+def pack(clips: Sequence[Tensor], dim: int = 0) -> tuple[Tensor, Packing]:
+    """`dim` is that of the frames."""
+    lengths, device = [clip.shape[dim] for clip in clips], clips[0].device
+    is_lone = torch.compiler.is_exporting() and len(clips) == 1
+    packed = Lone(lengths[0], device) if is_lone else Packing(lengths, device)
+    return torch.cat(list(clips), dim), packed
 
 
 class Gather:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packing import Packing
+from .packing import Lone, Packing
 
 VARIANCE_FLOOR = 1e-12
 # On a CPU, pooling works on about this many values at once, so that its passes stay in cache.
@@ -19,6 +19,10 @@ def pool(frames: Tensor, packing: Packing, scores: Tensor | None = None) -> tupl
 
     With `scores`, shaped like `frames`, each channel is weighted by their softmax over time.
     """
+    if isinstance(packing, Lone):
+        weights = None if scores is None else packing.softmax(scores, frames.dtype)
+        mean = _average(packing, frames, weights)
+        return mean, _average(packing, (frames - mean).square(), weights)
     matrices = [frames] if scores is None else [frames, scores]
     return _Moments.apply(packing, *matrices)
 

@@ -48,6 +48,8 @@ class HeadSpec:
     """Though fitted, it has products that are worth autocast, like a trained head on frames."""
     embeds: bool = False
     """It has `embed(clips)`, on which a back-end can be fitted."""
+    exports: bool = True
+    """False if it is known that its forward cannot be traced at any length."""
     needs_tokens: bool = False
     """Its frames must be posteriors or discrete units."""
     uses_upstream: bool = True

@@ -113,6 +113,21 @@ class Attention:
         return [table[:, : length - start].narrow(2, last - start, num_keys) for start in starts]
 
 
+def lone_offsets(by_distance: Tensor, length: int) -> Tensor:
+    """`(heads, queries, keys)`, for `attend_lone`."""
+    steps = torch.arange(length, device=by_distance.device)
+    return by_distance[:, by_distance.shape[1] // 2 + steps[:, None] - steps]
+
+
+def attend_lone(heads: Tensor, gates: Tensor | None, offsets: Tensor | None) -> Tensor:
+    """`Attention` within one clip, which can be traced at any length."""
+    queries, keys, values = heads.permute(1, 2, 0, 3).unbind()
+    logits = queries * heads.shape[3] ** -0.5 @ keys.mT
+    if gates is not None and offsets is not None:
+        logits = logits + gates[..., None] * offsets
+    return (logits.softmax(dim=2) @ values).transpose(0, 1).flatten(1)
+
+
 def _attend_with_bias(
     queries: Tensor,
     gates: Tensor,

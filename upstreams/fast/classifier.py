@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +10,8 @@ from ..contract import AnswerStates
 from ..devices import send
 from ..interface import Encoder
 from .encoder import PackedEncoder
-from .packing import Packing, padded_rows
+from .lone import Lone
+from .packing import Packing
 
 
 class PackedClassifier(Encoder):
@@ -32,13 +32,13 @@ class PackedClassifier(Encoder):
         """The encoder's that it needs, which are the last few."""
         return [len(self.encoder.blocks())]
 
-    def logits(self, stacked: Tensor, lengths: list[int]) -> Tensor:
+    def logits(self, stacked: Tensor, waves: Packing) -> Tensor:
         """`(waves, labels)`, from those states of waves that the encoder took whole."""
         raise NotImplementedError
 
     def answers(self, stacked: Tensor, lengths: list[int], num_parts: list[int]) -> Tensor:
         """Each clip's log-probabilities, from those states of all its parts."""
-        logits = self.logits(stacked, lengths)
+        logits = self.logits(stacked, Packing(lengths, stacked.device))
         return Packing(num_parts, logits.device).means(logits).log_softmax(dim=1)
 
     def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
@@ -59,7 +59,8 @@ class WithClassifier(Encoder):
     def __init__(self, classifier: PackedClassifier, labels: Sequence[str]) -> None:
         super().__init__()
         self.classifier, encoder = classifier, classifier.encoder
-        self.answer = AnswerStates(labels, encoder.stack.layer_norm.normalized_shape[0])
+        self.answer = AnswerStates(labels, encoder.model.config.hidden_size)
+        self.part_samples = encoder.part_samples
         self.min_samples, self.padded_samples = encoder.min_samples, encoder.padded_samples
 
     def encode(self, waves: list[Tensor], states: Sequence[int] | None) -> list[Tensor]:
@@ -75,6 +76,15 @@ class WithClassifier(Encoder):
         if states is not None and list(states) != list(range(len(stacked))):
             stacked = stacked.index_select(0, send(list(states), stacked.device))
         return list(stacked.split(lengths, dim=1))
+
+    def encode_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        classifier, encoder = self.classifier, self.classifier.encoder
+        stacked = encoder.whole_lone(wave, range(len(encoder.blocks()) + 1))
+        needed = stacked[-len(classifier.states) :]
+        logits = classifier.logits(needed, Lone(stacked.shape[1], wave.device))
+        stacked, answer = encoder.of_lone(stacked, wave), self.answer.write(logits.log_softmax(1))
+        spread = answer.transpose(0, 1).expand(-1, stacked.shape[1], -1)
+        return torch.cat([stacked, spread]).index_select(0, send(list(states), wave.device))
 
     def set_precision(self, precision: str, device: torch.device, is_plain: bool) -> None:
         self.classifier.set_precision(precision, device, is_plain)
@@ -92,10 +102,10 @@ class MeanClassifier(PackedClassifier):
     def states(self) -> Sequence[int]:
         return super().states if self.layer_weights is None else range(len(self.layer_weights))
 
-    def logits(self, stacked: Tensor, lengths: list[int]) -> Tensor:
+    def logits(self, stacked: Tensor, waves: Packing) -> Tensor:
         weights = self.layer_weights
         mixed = stacked[0] if weights is None else torch.tensordot(weights.softmax(0), stacked, 1)
-        return self.classifier(self.projector(Packing(lengths, mixed.device).means(mixed)))
+        return self.classifier(self.projector(waves.means(mixed)))
 
 
 class LanguageToken(PackedClassifier):
@@ -109,13 +119,10 @@ class LanguageToken(PackedClassifier):
         self.first = nn.Parameter(first.detach())
         self.languages = nn.Parameter(model.proj_out.weight[languages].detach())
 
-    def logits(self, stacked: Tensor, lengths: list[int]) -> Tensor:
+    def logits(self, stacked: Tensor, waves: Packing) -> Tensor:
         # The decoder also attends to the frames of any padding, as it did in training.
-        (frames,) = stacked
-        clips, longest = Packing(lengths, frames.device), max(lengths)
-        padded = frames[send(padded_rows(clips.starts, clips.lengths, longest), clips.device)]
-        is_padding = send(np.arange(longest) >= clips.lengths[:, None, None], clips.device)
-        rows, linear = self.first.expand(len(lengths), -1), self._linear
+        padded, is_padding = waves.padded(stacked[0]), waves.is_padding[:, None]
+        rows, linear = self.first.expand(len(padded), -1), self._linear
         for layer in self.layers:
             own, norm = layer.self_attn, layer.self_attn_layer_norm
             # A lone token gives all its attention to itself.

@@ -80,6 +80,13 @@ class Cnn(nn.Module):
             tiles.append(frames)
         return Packing(lengths, device).take(concatenated(tiles), slots.starts)
 
+    def lone(self, wave: Tensor, layers: Any) -> Tensor:
+        """The same for one wave, through the layers' own forward, which can be traced."""
+        if self._standardises:
+            wave = wave - wave.mean()
+            wave = wave * (wave.square().mean() + self._epsilon).rsqrt()
+        return nn.Sequential(*layers)(wave[None, None])[0].T
+
     def _standardised(self, samples: Tensor, slots: Packing, counts: np.ndarray) -> Tensor:
         centred, divisors = _centred(samples, slots, counts)
         variances = slots.sums(centred.square().sum(dim=1)) / divisors

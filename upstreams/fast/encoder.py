@@ -1,6 +1,7 @@
 """Transformer blocks on packed frames, shared by every family on the fast path."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,13 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from ..interface import Encoder
 from ..precisions import HALF_TYPES
-from .attention import Attention
+from .attention import Attention, attend_lone, lone_offsets
 from .dropout import dropout
 from .matmuls import Matmuls
 from .onednn import has_bf16
 
 # On a GPU, a larger output of GELU is not kept for the backward pass: it is quick to compute again.
 _MOST_KEPT_VALUES = 1 << 26
+
+Attend = Callable[[Tensor, Tensor | None], Tensor]
+"""From a block's heads and any gates to the mixed values, as `Attention` does it."""
 
 
 class Block(NamedTuple):
@@ -63,6 +67,10 @@ class PackedEncoder(Encoder):
         """The first block's input for all clips, packed, and each clip's number of frames."""
         raise NotImplementedError
 
+    def embed_lone(self, wave: Tensor) -> Tensor:
+        """The same for one wave, through transformers' own layers."""
+        raise NotImplementedError
+
     def block_modules(self, layer: Any) -> Block:
         raise NotImplementedError
 
@@ -94,13 +102,18 @@ class PackedEncoder(Encoder):
 
     def parts_of(self, wave: Tensor) -> Sequence[Tensor]:
         """A clip in parts that are short enough to be taken `whole`."""
-        return [wave]
+        num_parts = -(-len(wave) // self.part_samples) if self.part_samples else 1
+        return wave.tensor_split(num_parts) if num_parts > 1 else [wave]
 
     def of_clips(
         self, stacked: Tensor, lengths: list[int], parts: Sequence[Sequence[Tensor]]
     ) -> tuple[Tensor, list[int]]:
         """From what `whole` gives for the clips' parts to the clips' own frames and lengths."""
         return stacked, lengths
+
+    def of_lone(self, stacked: Tensor, wave: Tensor) -> Tensor:
+        """The same for what `whole_lone` gives."""
+        return stacked
 
     def forward(self, waves: list[Tensor], states: Sequence[int] | None = None) -> list[Tensor]:
         parts = [self.parts_of(wave) for wave in waves]
@@ -112,28 +125,39 @@ class PackedEncoder(Encoder):
         """`(states, frames of all waves, width)`, padding included, and each wave's share."""
         states = range(len(self.stack.layers) + 1) if states is None else states
         frames, lengths = self.embed(waves)
+        device, rate = frames.device, self._dropouts.attention if self.training else 0.0
+        joins, bias = self.matmuls.joins_clips(device), self.bias_by_distance(lengths, device)
+        attend = Attention(lengths, device, self.matmuls.dtype, joins, rate, bias)
         if torch.is_grad_enabled():
-            computed = enumerate(islice(self._states(frames, lengths, {}), max(states) + 1))
-            wanted = {depth: state for depth, state in computed if depth in states}
-            return torch.stack([wanted[depth] for depth in states]), lengths
+            return self._stacked(frames, attend, states), lengths
         stacked = frames.new_empty(len(states), *frames.shape)
         places = list(zip(states, stacked, strict=True))
-        computed = enumerate(islice(self._states(frames, lengths, dict(places)), max(states) + 1))
+        computed = enumerate(islice(self._states(frames, attend, dict(places)), max(states) + 1))
         for depth, state in computed:
             for place in (place for own, place in places if own == depth and place is not state):
                 place.copy_(state)
         return stacked, lengths
 
-    def _states(
-        self, frames: Any, lengths: list[int], places: dict[int, Tensor]
-    ) -> Iterator[Tensor]:
+    def encode_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        return self.of_lone(self.whole_lone(wave, states), wave)
+
+    def whole_lone(self, wave: Tensor, states: Sequence[int]) -> Tensor:
+        frames = self.embed_lone(wave)
+        length = frames.shape[0]
+        bias = self.bias_by_distance([length], frames.device)
+        offsets = None if bias is None else lone_offsets(bias, length)
+        return self._stacked(frames, partial(attend_lone, offsets=offsets), states)
+
+    def _stacked(self, frames: Tensor, attend: Attend, states: Sequence[int]) -> Tensor:
+        computed = enumerate(islice(self._states(frames, attend, {}), max(states) + 1))
+        wanted = {depth: state for depth, state in computed if depth in states}
+        return torch.stack([wanted[depth] for depth in states])
+
+    def _states(self, frames: Any, attend: Attend, places: dict[int, Tensor]) -> Iterator[Tensor]:
         """A state may be computed straight into its place, which saves a copy."""
-        device, layers = frames.device, self.stack.layers
+        layers = self.stack.layers
         frames = self._dropout(frames, self._dropouts.hidden)
         yield frames
-        rate = self._dropouts.attention if self.training else 0.0
-        joins, bias = self.matmuls.joins_clips(device), self.bias_by_distance(lengths, device)
-        attend = Attention(lengths, device, self.matmuls.dtype, joins, rate, bias)
         for depth, layer in enumerate(layers, start=1):
             is_normed = self.pre_norm and depth == len(layers)
             if self._checkpointing and torch.is_grad_enabled():
@@ -145,7 +169,7 @@ class PackedEncoder(Encoder):
             yield self.stack.layer_norm(frames) if is_normed else frames
 
     def _block(
-        self, layer: nn.Module, frames: Tensor, attend: Attention, place: Tensor | None = None
+        self, layer: nn.Module, frames: Tensor, attend: Attend, place: Tensor | None = None
     ) -> Tensor:
         block, norm = self.block_modules(layer), self.matmuls.norm
         if not self.pre_norm:
@@ -159,8 +183,8 @@ class PackedEncoder(Encoder):
         return torch.add(frames, change, out=place)
 
     def _feed_forward(self, block: Block, frames: Tensor) -> Tensor:
-        is_large = len(frames) * block.expand.out_features > _MOST_KEPT_VALUES
-        if is_large and frames.requires_grad and self.matmuls.joins_clips(frames.device):
+        learns_on_gpu = frames.requires_grad and self.matmuls.joins_clips(frames.device)
+        if learns_on_gpu and len(frames) * block.expand.out_features > _MOST_KEPT_VALUES:
             wide = self.matmuls.linear(frames, block.expand)
             narrow: Any = checkpoint(
                 lambda wide: self._contract(block, functional.gelu(wide)), wide, use_reentrant=False
@@ -172,10 +196,10 @@ class PackedEncoder(Encoder):
     def _contract(self, block: Block, wide: Tensor) -> Tensor:
         return self.matmuls.linear(self._dropout(wide, self._dropouts.activation), block.contract)
 
-    def _attention(self, block: Block, frames: Tensor, attend: Attention) -> Tensor:
+    def _attention(self, block: Block, frames: Tensor, attend: Attend) -> Tensor:
         attention, frames = block.attention, frames.to(self.matmuls.dtype)
         joined = self.matmuls.linear(frames, attention.q_proj, attention.k_proj, attention.v_proj)
-        heads = joined.view(len(joined), 3, attention.num_heads, -1)
+        heads = joined.view(-1, 3, attention.num_heads, attention.head_dim)
         mixed = attend(heads, self.bias_gates(attention, frames))
         return self._dropout(self.matmuls.linear(mixed, attention.out_proj), self._dropouts.hidden)
 

@@ -46,6 +46,12 @@ def framed(waves: Sequence[Tensor], size: int, hop: int) -> tuple[Tensor, Packin
 
 def power_spectra(windows: Tensor, fft_samples: int) -> Tensor:
     num_rows, num_samples = windows.shape
+    if torch.compiler.is_exporting():  # onnxruntime's DFT is far slower than its matmul
+        basis = np.fft.rfft(np.eye(num_samples), fft_samples)
+        real, imaginary = (
+            send(part.astype("f"), windows.device) for part in (basis.real, basis.imag)
+        )
+        return (windows @ real).square() + (windows @ imaginary).square()
     if packing.joins_clips(windows.device):
         # cuFFT plans each number of rows anew, so it meets only four for each doubling.
         step = max(_LEAST_FFT_ROWS, 2 ** num_rows.bit_length() // 8)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_exporting
 from torch.nn import functional
 
 from .selftest import Random, SelfTest, Trial
@@ -42,7 +43,7 @@ def is_native(tensor: Tensor) -> bool:
 
 
 def _uses(kernel: str, tensor: Tensor) -> bool:
-    return is_native(tensor) and SELF_TEST.passes(kernel, tensor.dtype)
+    return is_native(tensor) and not is_exporting() and SELF_TEST.passes(kernel, tensor.dtype)
 
 
 def pack(weight: Tensor) -> Tensor:

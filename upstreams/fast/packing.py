@@ -34,7 +34,8 @@ def concatenated(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    # Exported, a division would round a negative size the other way.
+    return (size + multiple - 1) // multiple * multiple
 
 
 def ranges(starts: np.ndarray, lengths: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -73,6 +74,20 @@ class Packing:
     def counts(self) -> Tensor:
         """The lengths on the device, as a column."""
         return self._tables.lengths[:, None]
+
+    @property
+    def ends(self) -> Tensor:
+        """`(clips, 2)`: each clip's first and last row."""
+        return send(np.stack([self.starts, self.starts + self.lengths - 1], axis=1), self.device)
+
+    @property
+    def is_padding(self) -> Tensor:
+        """`(clips, rows of the longest)`, for what `padded` gives."""
+        return send(np.arange(self.lengths.max()) >= self.lengths[:, None], self.device)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """`(clips, rows of the longest, channels)`."""
+        return rows.index_select(0, self._padded_rows).unflatten(0, (len(self.lengths), -1))
 
     def split(self, rows: Tensor) -> list[Tensor]:
         return list(rows.split(self.lengths.tolist()))
@@ -116,6 +131,10 @@ class Packing:
         tiles = tile_starts, tile_starts.searchsorted(self.starts)
         arrays = self.lengths, clip_of_row, np.arange(len(clip_of_row)), *tiles
         return _Tables(*send(np.concatenate(arrays), self.device).split(list(map(len, arrays))))
+
+    @cached_property
+    def _padded_rows(self) -> Tensor:
+        return send(padded_rows(self.starts, self.lengths, self.lengths.max()).ravel(), self.device)
 
     def _spread(self, values: Tensor) -> Tensor:
         return values.index_select(0, self._tables.clip_of_row)

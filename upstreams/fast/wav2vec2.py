@@ -46,16 +46,23 @@ class PackedWav2Vec2(PackedEncoder):
         grouped = groups(waves, self.matmuls.joins_clips(device))
         frames = concatenated([self._cnn(own, layers, self.matmuls) for own in grouped]).float()
         lengths = list(map(self._cnn.num_frames, waves))
+        frames, conv = self._projected(frames), self.stack.pos_conv_embed.conv
+        positions, _ = self.matmuls.padded_conv(frames, Packing(lengths, device), conv)
+        return self._with_positions(frames, positions), lengths
 
+    def embed_lone(self, wave: Tensor) -> Tensor:
+        frames = self._projected(self._cnn.lone(wave, self.model.feature_extractor.conv_layers))
+        return self._with_positions(frames, self.stack.pos_conv_embed(frames[None])[0])
+
+    def _projected(self, frames: Tensor) -> Tensor:
         projection = self.model.feature_projection
         if hasattr(projection, "layer_norm"):
             frames = projection.layer_norm(frames)
-        frames = self.matmuls.linear(frames, projection.projection, int8=False)
-        frames = projection.dropout(frames)
-        conv = self.stack.pos_conv_embed.conv
-        positions, _ = self.matmuls.padded_conv(frames, Packing(lengths, device), conv)
+        return projection.dropout(self.matmuls.linear(frames, projection.projection, int8=False))
+
+    def _with_positions(self, frames: Tensor, positions: Tensor) -> Tensor:
         frames = frames.float() + positions
-        return (frames if self.pre_norm else self.stack.layer_norm(frames)), lengths
+        return frames if self.pre_norm else self.stack.layer_norm(frames)
 
     def bias_by_distance(self, lengths: list[int], device: torch.device) -> Tensor | None:
         """WavLM's relative position bias, which all blocks share."""

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..devices import send
 from . import onednn
 from .encoder import Block, Dropouts, PackedEncoder
 from .framing import framed, mirrored, power_spectra, zero_padded
+from .lone import Lone
 from .packing import Packing, concatenated, groups, ranges
 
 
@@ -23,9 +25,10 @@ class PackedWhisper(PackedEncoder):
         rates = config.dropout, config.attention_dropout, config.activation_dropout
         super().__init__(encoder, True, Dropouts(*rates))
         self._hop_samples = extractor.hop_length
-        self._context_samples = 2 * config.max_source_positions * extractor.hop_length
+        # Whisper has positions for 30 s.
+        self.part_samples = context_samples = 2 * config.max_source_positions * extractor.hop_length
         self.min_samples = extractor.n_fft
-        self.padded_samples = 0 if trim else self._context_samples
+        self.padded_samples = 0 if trim else context_samples
         filters = torch.from_numpy(extractor.mel_filters).float()
         self.register_buffer("window", torch.hann_window(extractor.n_fft), persistent=False)
         self.register_buffer("filters", filters, persistent=False)
@@ -44,20 +47,21 @@ class PackedWhisper(PackedEncoder):
         norms = layer.self_attn_layer_norm, layer.final_layer_norm
         return Block(layer.self_attn, norms[0], layer.fc1, layer.fc2, norms[1])
 
-    def parts_of(self, wave: Tensor) -> Sequence[Tensor]:
-        """Whisper has positions for 30 s, so a longer clip is encoded in equal parts."""
-        num_parts = -(-len(wave) // self._context_samples)
-        return wave.tensor_split(num_parts) if num_parts > 1 else [wave]
-
     def of_clips(
         self, stacked: Tensor, lengths: list[int], parts: Sequence[Sequence[Tensor]]
     ) -> tuple[Tensor, list[int]]:
-        counts = [(len(part) // self._hop_samples + 1) // 2 for clip in parts for part in clip]
+        counts = [self._num_frames(part) for clip in parts for part in clip]
         if counts != lengths:
             kept = ranges(Packing(lengths, stacked.device).starts, counts)
             stacked = stacked.index_select(1, send(kept, stacked.device))
         remaining = iter(counts)
         return stacked, [sum(islice(remaining, len(clip))) for clip in parts]
+
+    def of_lone(self, stacked: Tensor, wave: Tensor) -> Tensor:
+        return stacked[:, : self._num_frames(wave)] if self.padded_samples else stacked
+
+    def _num_frames(self, wave: Tensor) -> int:
+        return (wave.shape[0] // self._hop_samples + 1) // 2
 
     def embed(self, waves: list[Tensor]) -> tuple[Tensor, list[int]]:
         parts, lengths = [], []
@@ -74,6 +78,16 @@ class PackedWhisper(PackedEncoder):
             parts.append(frames + self.model.embed_positions.weight.index_select(0, places))
             lengths += clips.lengths.tolist()
         return concatenated(parts), lengths
+
+    def embed_lone(self, wave: Tensor) -> Tensor:
+        if self.padded_samples:
+            wave = functional.pad(wave, (0, self.padded_samples - wave.shape[0]))
+        (centred,) = mirrored([wave], len(self.window) // 2)
+        windows = centred[: -self._hop_samples].unfold(0, len(self.window), self._hop_samples)
+        channels = self._log_mel(windows, Lone(windows.shape[0], wave.device)).T[None]
+        for conv in self.cnn():
+            channels = functional.gelu(conv(channels))
+        return channels[0].T + self.model.embed_positions.weight[: channels.shape[2]]
 
     def _log_mel(self, windows: Tensor, clips: Packing) -> Tensor:
         power = power_spectra(windows * self.window, len(self.window))
