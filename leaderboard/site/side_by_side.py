@@ -42,8 +42,9 @@ class SideBySide:
                 "Bold marks a column's best and those not shown to be worse (paired test, "
                 f"Holm's correction, p < {ALPHA:g})."
             )
-        if not self._varies("metric") and not self.readings[0].higher_is_better:
-            caption.append("Lower is better.")
+        if lower := dict.fromkeys(r.place.metric for r in self.readings if not r.higher_is_better):
+            which = wording.listed([wording.metric(name).label for name in lower])
+            caption.append(f"Lower is better{f' for {which}' * self._varies('metric')}.")
         what = "Scores" if self._varies("metric") else wording.heading(place.metric)
         return Table(
             captions.title(what, self.readings, f"by {self.key}" * bool(self.key)),
