@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 from rich.console import Console
@@ -15,6 +16,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 _listeners: list[Callable[[str], None]] = []
+_whole: ContextVar[Callable[[float], None] | None] = ContextVar("whole", default=None)
 
 
 def say(message: str) -> None:
@@ -37,8 +39,30 @@ def copied_to(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
+def part_of(advance: Callable[[float], None] = lambda _: None, amount: float = 0) -> Iterator[None]:
+    """Work that shows no bars of its own. It moves a larger task's bar by `amount` in all."""
+    left = amount
+
+    def by_share(share: float) -> None:
+        nonlocal left
+        step = min(left, share * amount)
+        left -= step
+        advance(step)
+
+    token = _whole.set(by_share)
+    try:
+        yield
+    finally:
+        _whole.reset(token)
+    by_share(1)
+
+
+@contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield `advance(amount)`. A terminal gets a bar with the time left; a log file gets lines."""
+    if by_share := _whole.get():
+        yield lambda amount: by_share(amount / (total or 1))
+        return
     bar = Progress(
         TimeElapsedColumn(),
         *Progress.get_default_columns(),

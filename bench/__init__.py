@@ -10,22 +10,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.alignment import align
     from .api.attribution import attribute
+    from .api.embeddings import embeddings
     from .api.evaluation import evaluate
     from .api.experiments import run, sweep
     from .api.exporting import export
     from .api.fusion import fuse
     from .api.importing import import_scores
-    from .api.prediction import predict
+    from .api.prediction import load_run, predict
+    from .api.tabulation import results
     from .api.verification import verify
 
 __all__ = [
     "align",
     "attribute",
+    "embeddings",
     "evaluate",
     "export",
     "fuse",
     "import_scores",
+    "load_run",
     "predict",
+    "results",
     "run",
     "sweep",
     "verify",
@@ -36,6 +41,9 @@ _MODULES = {
     "sweep": "api.experiments",
     "evaluate": "api.evaluation",
     "predict": "api.prediction",
+    "load_run": "api.prediction",
+    "embeddings": "api.embeddings",
+    "results": "api.tabulation",
     "export": "api.exporting",
     "attribute": "api.attribution",
     "fuse": "api.fusion",

@@ -1,7 +1,5 @@
 """`attribute`, starting from a run folder."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +9,16 @@ from ..._utils.progress import say
 from ...leaderboard.comparison.finding import run_folder
 from ...leaderboard.record.layout import ATTRIBUTION_FILE, MEMBERS_FOLDER
 from ...leaderboard.record.schema import Attribution
-from ...tasks.protocol.task_data import TaskData, prepare
 from ..attribution import sampling
 from ..attribution.layers import attribute_layers
 from ..attribution.moments import attribute_moments, packed_frame
 from ..config.settings import flatten
-from ..features.cache import FeatureCache
-from ..features.feeds import Feed
-from ..features.planning import FeedRequest, open_feed, store_spec
+from ..prediction.inputs import readable
 from ..runs.integrity import damaged_files
 from ..runs.results import save_attribution
 from ..systems.network import Network
-from ..systems.restore import restore, stored_spec
-from .prediction import index_files
+from ..systems.own_corpus import own_corpus
+from ..systems.restore import restore
 
 
 def attribute(
@@ -45,10 +40,10 @@ def attribute(
         instead = f"one of its members, in {members}" if members.is_dir() else "a trained run"
         raise UserError(f"{run} is a {system.kind} run, with no states of its own. Give {instead}.")
     if audio is not None:
-        feed = system.live_feed(system.windows(index_files([Path(audio)], overrides)))
+        feed = system.live_feed(system.windows(readable([Path(audio)], overrides)))
         frame = _baseline_frame(system, run_dir)
         return {"path": str(audio)} | attribute_moments(system.model, system.objective, feed, frame)
-    with _corpus(system) as (data, feed):
+    with own_corpus(system) as (data, feed):
         attribution = attribute_layers(system.model, type(system.objective)(data), feed, minutes)
     save_attribution(run_dir, attribution)
     return attribution
@@ -60,7 +55,7 @@ def _baseline_frame(system: Network, run_dir: Path) -> str | None:
     if stored and ATTRIBUTION_FILE not in damaged_files(run_dir):
         return stored
     try:
-        with _corpus(system) as (data, feed):
+        with own_corpus(system) as (data, feed):
             clips = sampling.baseline_sample(data)
             means = sampling.clip_means(system.model, feed, sampling.clean_windows(feed, clips))
     except UserError:
@@ -70,20 +65,3 @@ def _baseline_frame(system: Network, run_dir: Path) -> str | None:
         )
         return None
     return packed_frame(system.model, sampling.mean_states(data, clips, means))
-
-
-@contextmanager
-def _corpus(system: Network) -> Iterator[tuple[TaskData, Feed]]:
-    config, stored = system.config, system.data.facts["splits"]
-    data = prepare(stored_spec(config, system.data.facts), config.cache_dir)
-    for name, split in data.facts["splits"].items():
-        if stored.get(name, {}).get("fingerprint") != split["fingerprint"]:
-            raise UserError(
-                f"{config.data} no longer holds the clips that this run used. Name them with data=."
-            )
-    request = FeedRequest(config, system.model.indices, data)
-    with FeatureCache(config.cache_dir, config.cache.max_gb, system.upstream) as cache:
-        # Only a sample is needed, so features are used if they are there but are not extracted.
-        wanted = store_spec(request)
-        store = cache.claim(wanted) if wanted and cache.look_up(wanted)[1] == 0 else None
-        yield data, open_feed(system.upstream, [request], store)

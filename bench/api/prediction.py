@@ -1,92 +1,87 @@
 """The language of any audio, by the path that scored the run's test clips."""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import polars as pl
-
 from ... import UserError
-from ..._utils.files import home, names_path
-from ..._utils.progress import say
-from ...tasks import audio
-from ...tasks.audio.index import BAD_AUDIO, damage_notes, index_usable_audio
-from ...tasks.audio.paths import file_of
-from ...tasks.manifest.clips import COLUMNS
-from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS
-from ...tasks.protocol.windows import Windows
-from ..config.settings import Settings, flatten
-from ..systems.restore import restore
+from ..config.settings import flatten
+from ..prediction import inputs
+from ..prediction.batches import verdicts_on
+from ..prediction.model import Model, Verdict
+from ..prediction.narrowing import Languages, Priors
+from ..prediction.selection import Selection
+from ..prediction.sheet import Sheet
+from ..prediction.stretches import Stretches
+from ..prediction.wanted import Wanted
+
+File = str | Path | None
+
+
+def load_run(
+    run: str | Path,
+    trust: bool = False,
+    *,
+    languages: Languages = None,
+    priors: Priors = None,
+    reject: float | None = None,
+    **keys: Any,
+) -> Model:
+    """A model to call many times, as `model(wave, sample_rate)["language"]`.
+
+    `run` is a folder, or a system's name, which stands for its seed with the best dev loss.
+    `languages` are those that it may answer, and `priors` their shares, such as `{"de": 0.7}`.
+    `reject` is the share of dev's clips that it would call `unknown`, by default 0.05.
+    """
+    return Model(run, flatten(keys), trust, languages, priors, reject)
 
 
 def predict(
     run: str | Path,
-    audio: str | Path | Sequence[str | Path],
+    audio: inputs.Sources,
     timeline_seconds: float | None = None,
     trust: bool = False,
+    *,
+    languages: Languages = None,
+    priors: Priors = None,
+    reject: float | None = None,
+    segments: bool = False,
+    reference: File = None,
+    out: File = None,
+    confident: File = None,
+    contradicted: File = None,
+    min_probability: float | None = None,
     **keys: Any,
-) -> list[dict[str, Any]]:
-    """`path`, `language` and `probabilities` for each file, and for each audio file in a folder.
+) -> list[Verdict]:
+    """`path`, `status`, `language` and `probabilities` of each clip in files, folders or manifests.
 
-    `run` is a folder, or a system's name, which stands for its seed with the best dev loss.
-    With `timeline_seconds`, each also gets a `timeline` of stretches at most that long.
-    A run that writes text adds `text`.
+    The options are those of `load_run` and of `lidbench predict`. A clip that cannot be read has
+    the status `error`. A run that writes text adds `text`.
     """
-    if timeline_seconds is not None and not 0.1 <= timeline_seconds <= MAX_WINDOW_SECONDS:
-        raise UserError(f"Give the timeline a step of 0.1 to {MAX_WINDOW_SECONDS} seconds.")
-    paths = audio_files([audio] if isinstance(audio, str | Path) else audio)
-    overrides = flatten(keys)
-    system, clips = restore(run, overrides, trust), index_files(paths, overrides)
-    found = zip(paths, system.predict(clips), strict=True)
-    predictions = [{"path": str(path), **prediction} for path, prediction in found]
-    if timeline_seconds is not None:
-        steps = Windows.covering(clips, timeline_seconds)
-        parts = clips[steps.clip].with_columns(
-            start_sample=steps.start_sample, end_sample=steps.end_sample
-        )
-        for row, prediction in enumerate(system.predict(parts, MAX_WINDOW_SECONDS)):
-            span = {
-                "start": _seconds(steps.start_sample[row]),
-                "end": _seconds(steps.end_sample[row]),
-            }
-            predictions[steps.clip[row]].setdefault("timeline", []).append(span | prediction)
-    return predictions
+    files = (
+        Path(path).expanduser() if path else None
+        for path in (reference, out, confident, contradicted)
+    )
+    wanted = Wanted(timeline_seconds, segments, min_probability, *files)
+    sources, overrides = inputs.as_paths(audio), flatten(keys)
+    wanted.check(sources)
+    columns = inputs.take_columns(overrides)
+    listed = inputs.list_clips(sources, columns)
+    if contradicted and not listed["language"].count():
+        raise UserError("--contradicted needs labels. Give a manifest with a language column.")
 
-
-def audio_files(sources: Sequence[str | Path]) -> list[Path]:
-    paths = []
-    for source in sources:
-        if not names_path(file_of(str(source))):
-            raise UserError(f"There is no file or folder {source}. Check the path.")
-        source = Path(source).expanduser()
-        found = [source]
-        if source.is_dir():
-            # Hidden files include the `._song.wav` companions that macOS leaves on other disks.
-            visible = (path for path in source.rglob("[!.]*") if path.is_file())
-            found = sorted(path for path in visible if path.suffix.lower() in audio.SUFFIXES)
-        if not found:
-            raise UserError(f"{source} holds no audio files. Name the files, or another folder.")
-        paths += found
-    for path in (path for path in paths if re.search(r"[\ud800-\udfff]", str(path))):
-        raise UserError(f"The name {str(path)!a} is not valid UTF-8 text. Rename the file.")
-    if not paths:
-        raise UserError("No audio was given. Name files or folders.")
-    return paths
-
-
-def index_files(paths: list[Path], keys: Settings) -> pl.DataFrame:
-    cache_dir = Path(keys.get("cache.dir") or home()).expanduser()
-    names = [str(path) for path in paths]
-    clips = pl.DataFrame({"id": names, "path": [str(path.absolute()) for path in paths]})
-    empty = {name: pl.lit(None, pl.Float64) for name in COLUMNS if name not in clips.columns}
-    clips, bad = index_usable_audio(clips.with_columns(origin="id", **empty), cache_dir)
-    if not bad.is_empty():
-        raise UserError.listing(BAD_AUDIO, bad["fault"].to_list(), "Fix them, or leave them out.")
-    for note in damage_notes(clips):
-        say(note)
-    return clips
-
-
-def _seconds(sample: int) -> float:
-    return round(int(sample) / audio.SAMPLE_RATE, 3)
+    model = Model(run, overrides, trust, languages, priors, reject)
+    if not model.languages and (wanted.segments or wanted.rttm or reference or wanted.selects):
+        raise UserError("This run writes only text, and tells no languages. Give another run.")
+    stretches = Stretches(model, wanted, listed["path"])
+    sheet = Sheet(wanted.csv, model) if wanted.csv else None
+    clips = inputs.indexed(listed, overrides)
+    verdicts = verdicts_on(clips, model, sheet)
+    if wanted.stretches:
+        stretches.add_to(verdicts, clips)
+    if wanted.selects:
+        selection = Selection(listed, verdicts, model, min_probability)
+        if wanted.confident:
+            selection.write_confident(wanted.confident, columns)
+        if wanted.contradicted:
+            selection.write_contradicted(wanted.contradicted)
+    return verdicts

@@ -20,6 +20,7 @@ from . import (
     leaderboard,
     lyrics,
     paper,
+    prediction,
     results,
     upstream,
     verify,
@@ -34,7 +35,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (experiments, leaderboard, paper, results, export, attribution, lyrics, verify):
+for commands in (
+    experiments,
+    leaderboard,
+    paper,
+    results,
+    prediction,
+    export,
+    attribution,
+    lyrics,
+    verify,
+):
     app.add_typer(commands.app)
 for group in (upstream, data, cache):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2], no_args_is_help=True)

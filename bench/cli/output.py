@@ -20,7 +20,7 @@ Run = Annotated[str, typer.Argument(help=RUN_HELP, show_default=False)]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the plugin code that the run names.")]
 Document = TypeVar("Document")
 # Of the Python functions to which the keys are passed as keywords.
-_PARAMETERS = {"run", "audio", "minutes", "timeline_seconds", "trust"}
+_PARAMETERS = {"run", "audio", "minutes", "trust"}
 
 
 def report(
@@ -62,7 +62,9 @@ def percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{100 * fraction:.1f}"
 
 
-def split_keys(arguments: Sequence[str] | None) -> tuple[list[str], dict[str, Any]]:
+def split_keys(
+    arguments: Sequence[str] | None, parameters: Iterable[str] = ()
+) -> tuple[list[str], dict[str, Any]]:
     """Separate `key=value` from other arguments; a file's or a system's name may hold `=` too."""
     from ..._utils.files import names_path
     from ..config.settings import read_pairs
@@ -72,6 +74,6 @@ def split_keys(arguments: Sequence[str] | None) -> tuple[list[str], dict[str, An
         is_pair = re.match(r"\s*[\w.-]*\s*=", text) and not names_path(text)
         (pairs if is_pair else others).append(text)
     settings = read_pairs(pairs)
-    for key in settings.keys() & _PARAMETERS:
+    for key in settings.keys() & {*_PARAMETERS, *parameters}:
         raise UserError(f"{key}= is no key. This command's --help shows its options.")
     return others, settings

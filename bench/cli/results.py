@@ -1,17 +1,14 @@
-"""Commands that start from finished runs or scores: compare, fuse, import and predict."""
+"""Commands that start from finished runs or scores: compare, fuse and import."""
 
-from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ... import UserError
-from .output import RUN_HELP, Json, Run, Trust, report, split_keys, table
+from .output import RUN_HELP, Json, Run, report, split_keys, table
 
 app = typer.Typer()
-_STEP_SECONDS = 10
 
 
 @app.command()
@@ -117,43 +114,3 @@ def _show_import(result: Any) -> None:
         f"{result['task']['name']}: {result['config']['name']} (imported)",
     )
     print(f"\nRun: {result['run_dir']}")
-
-
-@app.command()
-def predict(
-    run: Run,
-    audio: Annotated[list[str], typer.Argument(metavar="AUDIO... [KEY=VALUE]...")],
-    timeline: Annotated[
-        bool, typer.Option("--timeline", help="Also give the language of each stretch.")
-    ] = False,
-    step: Annotated[
-        float | None,
-        typer.Option(help=f"The timeline's step in seconds. [default: {_STEP_SECONDS}]"),
-    ] = None,
-    trust: Trust = False,
-    as_json: Json = False,
-) -> None:
-    """Tell the language, or the text, of audio files or of all those in folders."""
-    from ..api import prediction
-
-    def likeliest(verdict: dict[str, Any]) -> str:
-        top = islice(verdict["probabilities"].items(), 3)
-        return ", ".join(f"{language} {probability:.2f}" for language, probability in top)
-
-    def show(predictions: list[dict[str, Any]]) -> None:
-        lines = []
-        for found in predictions:
-            lines.append((found["path"], found))
-            steps = found.get("timeline", [])
-            lines += [(f"  {part['start']:.1f} to {part['end']:.1f} s", part) for part in steps]
-        cells = {"language": itemgetter("language"), "probabilities": likeliest}
-        cells = cells if predictions[0]["probabilities"] else {}
-        cells |= {"text": itemgetter("text")} if "text" in predictions[0] else {}
-        rows = ([name, *(cell(found) for cell in cells.values())] for name, found in lines)
-        table(["audio", *cells], rows)
-
-    paths, settings = split_keys(audio)
-    if step is not None and not timeline:
-        raise UserError("--step is not used without --timeline. Add that, or leave it out.")
-    seconds = _STEP_SECONDS if timeline and step is None else step
-    report(lambda: prediction.predict(run, paths, seconds, trust, **settings), as_json, show)

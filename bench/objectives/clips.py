@@ -28,6 +28,12 @@ def without_priors(table: pl.DataFrame, priors: Mapping[str, float]) -> pl.DataF
     return table.with_columns(pl.col(column) - shift for column, shift in shifts.items())
 
 
+def log_priors(result: Mapping[str, Any], languages: Sequence[str]) -> np.ndarray:
+    """What a run's log-probabilities assume of these languages, up to a constant."""
+    priors = result.get("training", {}).get("priors", {})
+    return np.log([priors.get(language, 1) for language in languages])
+
+
 def prediction(log_probabilities: np.ndarray, languages: Sequence[str]) -> dict[str, Any]:
     order = np.argsort(-log_probabilities, kind="stable")
     probabilities = {languages[i]: float(np.exp(log_probabilities[i])) for i in order}

@@ -66,6 +66,11 @@ class System:
         """Its rule for an answer. Systems with different rules never share a ranking."""
         return "pooled"
 
+    @property
+    def answerable(self) -> list[str]:
+        """The languages to which `predict` gives probabilities."""
+        return self.data.languages
+
     def signatures(self) -> dict[str, list[float]]:
         """What each part computes on a fixed input, before anything is fitted or loaded."""
         try:

@@ -121,6 +121,11 @@ class Network(System):
     def decision(self) -> str:
         return self.objective.decision
 
+    @property
+    def answerable(self) -> list[str]:
+        target = self.data.target
+        return self.data.languages if target is None or target.has_tag else []
+
     def signatures(self) -> dict[str, list[float]]:
         part = FITTED_HEAD if self.kind == "fitted" else "head"
         upstream = signature(self.upstream.probe[:, ::8])

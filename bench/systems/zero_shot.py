@@ -1,6 +1,7 @@
 """`head=zero-shot`: a checkpoint's own classifier, which learns nothing from the corpus."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,10 +93,16 @@ class ZeroShot(System):
     def predict(self, clips: pl.DataFrame, max_seconds: float | None = None) -> list[dict]:
         windows = self.windows(clips, max_seconds)
         rows = np.arange(len(windows))
-        is_named = self.answers.is_known | (not self._from_all)
-        names = np.array(self.answers.names)[is_named].tolist()
-        scores = windows.combine(rows, self._outputs(windows, rows)[:, is_named])
-        return [prediction(own, names) for own in scores]
+        scores = windows.combine(rows, self._outputs(windows, rows)[:, self._is_answerable])
+        return list(map(partial(prediction, languages=self.answerable), scores))
+
+    @property
+    def answerable(self) -> list[str]:
+        return np.array(self.answers.names)[self._is_answerable].tolist()
+
+    @property
+    def _is_answerable(self) -> np.ndarray:
+        return self.answers.is_known | (not self._from_all)
 
     def _outputs(self, windows: Windows, rows: np.ndarray) -> np.ndarray:
         feed = Feed(windows, STATES, self._classifier.upstream)

@@ -44,6 +44,11 @@ def read(path: str | Path, start_sample: int = 0, end_sample: int | None = None)
     return read_spans(str(path), [(int(start_sample), end)])[0]
 
 
+def seconds_of(num_samples: float) -> float:
+    """To the millisecond."""
+    return round(float(num_samples) / SAMPLE_RATE, 3)
+
+
 def num_channels(path: str) -> int:
     """How many channels the file's header states."""
     with open_audio(file_of(path)) as decoder:
@@ -78,7 +83,8 @@ def inspect(path: str | Path) -> AudioInfo:
             block = mono(channels, weights)
             samples_hash.update(block.tobytes())
             num_frames += len(block)
-            _check_samples(path, block)
+            if fault := sample_fault(block):
+                raise AudioError(path, fault)
             _check_length(path, num_frames / decoder.rate)
             sketcher.add(block)
         if num_frames == 0:
@@ -121,9 +127,8 @@ def _check_length(path: str, seconds: float) -> None:
         raise AudioError(path, f"it lasts over {MAX_FILE_HOURS} hours, which is the limit")
 
 
-def _check_samples(path: str, block: np.ndarray) -> None:
-    peak = np.abs(block).max(initial=0)
+def sample_fault(samples: np.ndarray) -> str | None:
+    peak = np.abs(samples).max(initial=0)
     if not np.isfinite(peak):
-        raise AudioError(path, "it holds NaN or infinite samples")
-    if peak > _MAX_PEAK:
-        raise AudioError(path, f"its samples reach {peak:g}, where full scale is 1")
+        return "it holds NaN or infinite samples"
+    return f"its samples reach {peak:g}, where full scale is 1" if peak > _MAX_PEAK else None

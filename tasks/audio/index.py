@@ -23,6 +23,9 @@ AUDIO_KEY = ("content", "start_sample", "end_sample")
 LOST = "_lost_seconds"
 """The column of how much of a clip's file is too damaged to decode."""
 
+FAULT = "_fault"
+"""The column of why a clip cannot be used."""
+
 BAD_AUDIO = "Some audio is missing or unreadable"
 FIX_AUDIO = "Fix these files or delete their rows. Relative paths start at the manifest's folder."
 
@@ -51,6 +54,16 @@ def index_usable_audio(clips: pl.DataFrame, cache_dir: Path) -> tuple[pl.DataFra
     files, absent = _present_files(clips)
     table, faults = _index_files(files, cache_dir)
     return _with_sample_spans(clips, table), _with_faults(clips, absent | faults)
+
+
+def index_each(clips: pl.DataFrame, cache_dir: Path) -> pl.DataFrame:
+    """Like `index_audio`, but keeps every clip. The unusable ones have a `FAULT`."""
+    files, absent = _present_files(clips)
+    table, faults = _index_files(files, cache_dir)
+    clips = _spanned(clips.join(table, on="path", how="left", maintain_order="left"))
+    of_file = pl.col("path").replace_strict(absent | faults, default=None, return_dtype=pl.String)
+    of_span = pl.format("its span lies outside it: {}", FAULT)
+    return clips.with_columns(pl.coalesce(of_file, of_span).alias(FAULT))
 
 
 def provisionally_indexed(clips: pl.DataFrame) -> pl.DataFrame:
@@ -125,18 +138,22 @@ def _with_faults(clips: pl.DataFrame, faults: dict[str, str]) -> pl.DataFrame:
 
 
 def _with_sample_spans(clips: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
+    spanned = _spanned(clips.join(files, on="path", maintain_order="left"))
+    hint = "Give 'start' and 'end' in seconds."
+    refuse(spanned.drop_nulls(FAULT), "These spans lie outside their files", hint, FAULT)
+    return spanned.drop(FAULT)
+
+
+def _spanned(clips: pl.DataFrame) -> pl.DataFrame:
+    """From the files' `num_samples` to the clips' spans, and the `FAULT` of those outside."""
     start, end = ((pl.col(name) * SAMPLE_RATE).round().cast(pl.Int64) for name in ("start", "end"))
-    clips = clips.join(files, on="path", maintain_order="left").with_columns(
+    clips = clips.with_columns(
         start_sample=start.fill_null(0), end_sample=pl.min_horizontal(end, "num_samples")
     )
     overshoots = end > pl.col("num_samples") + _END_TOLERANCE_SECONDS * SAMPLE_RATE
     num_samples = pl.col("end_sample") - pl.col("start_sample")
-    refuse(
-        clips.filter(overshoots | (num_samples <= 0)).with_columns(
-            fault=pl.format("the file lasts {} s", (pl.col("num_samples") / SAMPLE_RATE).round(2))
-        ),
-        "These spans lie outside their files",
-        "Give 'start' and 'end' in seconds.",
-        show="fault",
-    )
-    return clips.drop("num_samples").with_columns(seconds=num_samples / SAMPLE_RATE)
+    lasts = pl.format("the file lasts {} s", (pl.col("num_samples") / SAMPLE_RATE).round(2))
+    return clips.with_columns(
+        pl.when(overshoots | (num_samples <= 0)).then(lasts).alias(FAULT),
+        seconds=num_samples / SAMPLE_RATE,
+    ).drop("num_samples")

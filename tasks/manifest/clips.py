@@ -48,15 +48,57 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str, choices: Choices) ->
 
     Relative paths start at `folder`. `where` names the table in messages.
     """
+    columns, roles, clips = _by_role(table, where, choices, ("path", "language"))
+    _check_cells(clips, where)
+    clips, roles = _located(clips, columns, roles, folder, choices)
+    spelled = labels.unify(clips["language"])
+    clips, notes = _with_speakers(_with_splits(clips), roles.get("speaker"))
+    clips = clips.with_columns(pl.col("language").replace(spelled))
+
+    unused = [name for name in columns if name not in roles.values()]
+    refuse_columns(clips, [columns[name] for name in unused], choices, where)
+    _check_spans_have_both_sides(clips)
+    clips = _with_ids(clips)
+    return Reading(_with_others(clips, columns, roles), roles, unused, spelled, notes)
+
+
+def to_unlabelled_clips(
+    table: pl.DataFrame, folder: Path, where: str, choices: Choices
+) -> pl.DataFrame:
+    """For audio that is only to be scored. A row needs just a path, and stays as typed."""
+    columns, roles, clips = _by_role(table, where, choices, ("path",))
+    clips, roles = _located(clips, columns, roles, folder, choices)
+    unused = [column for name, column in columns.items() if name not in roles.values()]
+    refuse_columns(clips, unused, {**choices, "speaker": NONE, "split": NONE}, where)
+    _check_spans_have_both_sides(clips)
+    language = pl.col("language")
+    label = pl.when(~is_missing(language) & ~is_unknown(language)).then(language)
+    return _with_others(clips.with_columns(label).drop("typed_path"), columns, roles)
+
+
+def _by_role(
+    table: pl.DataFrame, where: str, choices: Choices, required: tuple[str, ...]
+) -> tuple[dict[str, pl.Series], dict[str, str], pl.DataFrame]:
+    """The columns by heading, the heading of each role, and the roles' cells."""
     check_size(where, len(table))
-    columns = _filled_columns(table, where, choices)
+    columns = _filled_columns(table, where, choices, required)
     origins = columns.pop("origin")
     # A column that is empty serves only where no other can.
     roles = find_roles(list(columns), choices)
     roles |= find_roles([name for name in columns if columns[name].count()], choices)
     clips = _with_roles(columns, roles, origins)
-    _check_cells(clips, where)
+    refuse(clips.filter(pl.col("path").is_null()), "No path", "Fill it in or delete the row.")
+    return columns, roles, clips
 
+
+def _located(
+    clips: pl.DataFrame,
+    columns: dict[str, pl.Series],
+    roles: Choices,
+    folder: Path,
+    choices: Choices,
+) -> tuple[pl.DataFrame, dict[str, str]]:
+    """With each row's file, channel and span; and the roles, less those that only describe."""
     clips = clips.with_columns(typed_path=pl.col("path").str.replace_all("\\", "/", literal=True))
     clips = clips.with_columns(
         pl.Series(name, [cell and _resolve(folder, cell) for cell in clips[name]], pl.String)
@@ -67,31 +109,30 @@ def to_clips(table: pl.DataFrame, folder: Path, where: str, choices: Choices) ->
     clips = spans.with_spans(clips, {role: columns[roles[role]] for role in SPAN if role in roles})
     if "channel" in roles:
         clips = spans.with_channels(clips, columns[roles["channel"]])
-    spelled = labels.unify(clips["language"])
-    clips, notes = _with_speakers(_with_splits(clips), roles.get("speaker"))
-    clips = clips.with_columns(pl.col("language").replace(spelled))
+    return clips, roles
 
-    unused = [name for name in columns if name not in roles.values()]
-    refuse_columns(clips, [columns[name] for name in unused], choices, where)
-    _check_spans_have_both_sides(clips)
-    clips = _with_ids(clips)
+
+def _with_others(
+    clips: pl.DataFrame, columns: dict[str, pl.Series], roles: Choices
+) -> pl.DataFrame:
     if "vocals" in clips.columns and clips["vocals"].dtype == pl.String:
         clips = _with_vocal_spans(clips)
-    kept = [name for name in columns if name in (*unused, *map(roles.get, _KEPT_ROLES))]
-    clips = clips.with_columns(columns[name].alias(_kept_name(name)) for name in kept)
-    return Reading(clips.select(*COLUMNS, pl.exclude(COLUMNS)), roles, unused, spelled, notes)
+    taken = {name for role, name in roles.items() if role not in _KEPT_ROLES}
+    kept = (column.alias(_kept_name(name)) for name, column in columns.items() if name not in taken)
+    return clips.with_columns(kept).select(*COLUMNS, pl.exclude(COLUMNS))
 
 
-def _filled_columns(table: pl.DataFrame, where: str, choices: Choices) -> dict[str, pl.Series]:
+def _filled_columns(
+    table: pl.DataFrame, where: str, choices: Choices, required: tuple[str, ...]
+) -> dict[str, pl.Series]:
     """The stripped cells of the rows that hold anything, by heading."""
     table = table.rename({name: f"_{name}" for name in table.columns if _SPECIAL.match(name)})
     headings = [name for name in table.columns if name != "origin"]
-    for role in (
-        role for role in ("path", "language") if role not in find_roles(headings, choices)
-    ):
+    names = listed([f"'{role}'" for role in required])
+    for role in (role for role in required if role not in find_roles(headings, choices)):
         raise UserError(
             f"{where} has no '{choices.get(role, role)}' column (found: "
-            f"{', '.join(headings) or 'nothing'}). Its header must name 'path' and 'language', or "
+            f"{', '.join(headings) or 'nothing'}). Its header must name {names}, or "
             f"columns.{role}=HEADING must say which it is."
         )
     table = table.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
@@ -118,7 +159,6 @@ def _kept_name(heading: str) -> str:
 
 def _check_cells(clips: pl.DataFrame, where: str) -> None:
     language = pl.col("language")
-    refuse(clips.filter(pl.col("path").is_null()), "No path", "Fill it in or delete the row.")
     refuse(
         clips.filter(language.is_null()),
         "No language",

@@ -1,6 +1,7 @@
 """Manifests: one row per clip. Every corpus, whatever its layout, can be written as one."""
 
 import os
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,9 +10,9 @@ import polars as pl
 
 from ... import UserError
 from ..._utils.files import atomic, read_text, write_json
-from .clips import FILE_COLUMNS
+from .clips import FILE_COLUMNS, to_unlabelled_clips
 from .corpus import Corpus, Listing, to_corpus
-from .roles import Choices, find_roles, parse_choices
+from .roles import Choices, check_choices_are_met, find_roles, parse_choices
 from .tables import read_table
 
 
@@ -28,7 +29,17 @@ def read_manifest(path: Path, choices: Choices | None = None) -> Corpus:
     return to_corpus(list_manifest(path, choices or {}), "manifest", choices or {})
 
 
-def list_manifest(path: Path, choices: Choices) -> Listing:
+def read_unlabelled(path: Path, choices: Choices) -> pl.DataFrame:
+    """The clips of a manifest that need not give languages: see `to_unlabelled_clips`."""
+    listing = list_manifest(path, choices, {"path"})
+    check_choices_are_met(choices, listing.rows.drop("origin").columns)
+    choices = {**listing.choices, **choices}
+    return to_unlabelled_clips(listing.rows, listing.folder, listing.where, choices)
+
+
+def list_manifest(
+    path: Path, choices: Choices, required: Set[str] = frozenset({"path", "language"})
+) -> Listing:
     path = Path(os.path.abspath(path))  # noqa: PTH100 - resolving a link would move its audio
     sidecar = _sidecar_path(path)
     try:
@@ -37,9 +48,7 @@ def list_manifest(path: Path, choices: Choices) -> Listing:
     except msgspec.DecodeError as error:
         raise UserError(f"{sidecar} is damaged ({error}). Prepare the corpus again.") from error
     own = parse_choices(stated.columns)
-    rows = read_table(
-        path, lambda cells: {"path", "language"} <= {*find_roles(cells, {**own, **choices})}
-    )
+    rows = read_table(path, lambda cells: required <= {*find_roles(cells, {**own, **choices})})
     name = stated.name or (path.parent.name if path.stem == "manifest" else path.stem)
     listing = Listing(name, rows, str(path), stated.official, stated.excluded or {}, stated.notes)
     # A reader has dealt with the tables around the corpus that it prepared.

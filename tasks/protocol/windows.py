@@ -1,8 +1,9 @@
 """Windows: the segments of clips that an upstream is given, the same for every feed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ..augmentation.corruption import Corruption
 
 CLEAN = -1
+WAVE = "wave"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Windows:
 
     @classmethod
     def clean(cls, clips: pl.DataFrame, cuts: "Cuts") -> "Windows":
-        return cls(clips, *cuts, np.full(len(cuts[0]), CLEAN, np.int8))
+        kind = _InMemory if clips.schema.get(WAVE) == pl.Object else cls
+        return kind(clips, *cuts, np.full(len(cuts[0]), CLEAN, np.int8))
 
     @classmethod
     def covering(cls, clips: pl.DataFrame, max_seconds: float) -> "Windows":
@@ -109,6 +112,10 @@ class Windows:
         """
         return decoding.stream(batches, self._recipes, reader)
 
+    def waves(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """One at a time, decoded ahead."""
+        return chain.from_iterable(self.stream(np.array_split(rows, len(rows) // 16 + 1)))
+
     def _recipes(self, rows: Rows) -> list[Recipe]:
         rows = np.asarray(rows, np.int64)
         own = (each[rows].tolist() for each in (self.start_sample, self.end_sample, self.copy))
@@ -132,18 +139,53 @@ class Windows:
     def clip_ids(self, rows: np.ndarray) -> pl.Series:
         return self.clips["id"].gather(self.clip[rows])
 
-    def combine(self, rows: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
-        """One score per clip, in clip order: its windows' mean log-probabilities, renormalised."""
-        clips = self.clip[rows]
-        order = np.argsort(clips, kind="stable")
-        means = np.asarray(log_probabilities)[order].astype(np.float64)
+    def means(self, rows: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The clips of some windows, in order, and each one's mean of its windows' values."""
+        order = np.argsort(self.clip[rows], kind="stable")
+        clips, means = self.clip[rows][order], np.asarray(values)[order].astype(np.float64)
         is_first = np.ones(len(clips) + 1, bool)
-        is_first[1:-1] = np.diff(clips[order])
+        is_first[1:-1] = np.diff(clips)
         if not is_first.all():
             edges = np.flatnonzero(is_first)
-            means = np.add.reduceat(means, edges[:-1]) / np.diff(edges)[:, None]
+            means = (np.add.reduceat(means, edges[:-1]).T / np.diff(edges)).T
+        return clips[is_first[:-1]], means
+
+    def combine(self, rows: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
+        """One score per clip, in clip order: its windows' mean log-probabilities, renormalised."""
+        _, means = self.means(rows, log_probabilities)
         means -= means.max(axis=1, keepdims=True)
         return means - np.log(np.exp(means).sum(axis=1, keepdims=True))
+
+
+class _InMemory(Windows):
+    """Of clips that `holding` made."""
+
+    def read(self, rows: Rows) -> list[np.ndarray]:
+        waves, rows = self.clips[WAVE], np.asarray(rows)
+        spans = (each[rows].tolist() for each in (self.clip, self.start_sample, self.end_sample))
+        return [waves[clip][start:end].copy() for clip, start, end in zip(*spans, strict=True)]
+
+    def stream(
+        self, batches: Iterable[Rows], reader: Offloaded | None = None
+    ) -> Iterator[list[np.ndarray]]:
+        return map(self.read, batches)
+
+
+def holding(waves: Sequence[np.ndarray]) -> pl.DataFrame:
+    """Clips that hold these 16 kHz waves, and have no file."""
+    return pl.DataFrame(
+        {
+            "id": [f"wave {number + 1}" for number in range(len(waves))],
+            WAVE: pl.Series(waves, dtype=pl.Object),
+            "start_sample": [0] * len(waves),
+            "end_sample": list(map(len, waves)),
+        }
+    )
+
+
+def as_clips(clips: pl.DataFrame, cuts: "Cuts") -> pl.DataFrame:
+    """A clip for each of some parts of clips."""
+    return clips[cuts[0]].with_columns(start_sample=cuts[1], end_sample=cuts[2])
 
 
 Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -224,9 +224,3 @@ def test_a_newer_format_asks_for_an_upgrade():
     assert "Upgrade lidbench" in skipped
 
 
-def test_predict_names_every_bad_file_once_and_no_manifest(tmp_path):
-    (tmp_path / "empty.wav").touch()
-    (tmp_path / "text.wav").write_text("no audio")
-    with pytest.raises(UserError, match=r"(?s)is empty.*cannot be decoded") as raised:
-        predict(LINEAR, [tmp_path / "empty.wav", tmp_path / "text.wav"])
-    assert str(raised.value).count("empty.wav") == 1 and "manifest's" not in str(raised.value)

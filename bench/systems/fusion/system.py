@@ -29,6 +29,7 @@ from ....tasks.protocol.folds import voice_numbers
 from ....tasks.protocol.task_data import TaskData
 from ...config.settings import Settings
 from ...heads.logistic import label_smoothing
+from ...objectives.clips import log_priors
 from ...runs.integrity import CHECKSUMS_FILE, check_weights
 from ..base import System
 from .members import FOLDS, Member, read_members, upstream_of
@@ -154,7 +155,7 @@ class Fusion(System):
 
 
 class RestoredFusion(System):
-    """One member is in memory at a time. A key that starts with `members.2.` is for that one."""
+    """With all its members in memory. A key that starts with `members.2.` is for that one."""
 
     kind = "fused"
 
@@ -162,28 +163,26 @@ class RestoredFusion(System):
         self, result: Result, overrides: Settings, restore: Callable[[Path, Settings], System]
     ) -> None:
         self.data = TaskData.without_clips(result["data"], None)
-        self._run_dir, self._restore = Path(result["run_dir"]), restore
-        self._overrides = member_overrides(result, overrides)
-        self._fuser = Fuser.load(self._run_dir / layout.WEIGHTS_FILE)
-
-    def clip_scores(self, clips: pl.DataFrame, max_seconds: float | None = None) -> np.ndarray:
-        scores = []
-        for number, ((prefix, name), own) in enumerate(self._overrides.items(), start=1):
-            folder = layout.member_dir(self._run_dir, number)
+        run_dir, by_member = Path(result["run_dir"]), member_overrides(result, overrides)
+        self._fuser = Fuser.load(run_dir / layout.WEIGHTS_FILE)
+        self._members: list[tuple[System, np.ndarray]] = []
+        for number, ((prefix, name), own) in enumerate(by_member.items(), start=1):
+            folder = layout.member_dir(run_dir, number)
             try:
-                member = self._restore(folder, own)
+                member = restore(folder, own)
             except UserError as error:
                 raise UserError(
                     f"{error}\nThis came from member {number} ({name}); "
                     f"a key for it alone is written {prefix}KEY=VALUE."
                 ) from error
-            languages = member.data.languages
-            priors = storage.read_result(folder).get("training", {}).get("priors", {})
-            log_priors = np.log([priors.get(language, 1) for language in languages])
-            scores.append(
-                (member.clip_scores(clips, max_seconds) - log_priors)[:, np.argsort(languages)]
-            )
-            del member
+            priors = log_priors(storage.read_result(folder), member.data.languages)
+            self._members.append((member, priors))
+
+    def clip_scores(self, clips: pl.DataFrame, max_seconds: float | None = None) -> np.ndarray:
+        scores = []
+        for member, priors in self._members:
+            likelihoods = member.clip_scores(clips, max_seconds) - priors
+            scores.append(likelihoods[:, np.argsort(member.data.languages)])
         return self._fuser(scores)
 
 
