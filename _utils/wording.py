@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+# These would end an SVG file, or act on a terminal into which a command is pasted.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ufffe\uffff]")
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .api.exporting import export
     from .api.fusion import fuse
     from .api.importing import import_scores
+    from .api.paper import plot, table
     from .api.prediction import load_run, predict
     from .api.tabulation import results
     from .api.verification import verify
@@ -29,10 +30,12 @@ __all__ = [
     "fuse",
     "import_scores",
     "load_run",
+    "plot",
     "predict",
     "results",
     "run",
     "sweep",
+    "table",
     "verify",
 ]
 
@@ -49,6 +52,8 @@ _MODULES = {
     "fuse": "api.fusion",
     "align": "api.alignment",
     "import_scores": "api.importing",
+    "table": "api.paper",
+    "plot": "api.paper",
     "verify": "api.verification",
 }
 

@@ -16,7 +16,7 @@ from ..systems.fusion.system import Fusion
 DEFAULT_SHARE = 0.05
 _PARTS = 5
 _RIDGE = 0.1  # of the mean variance
-_LEAST_COSINE = 0.01
+_FLOOR, _PRIOR_CLIPS = 0.01, 10
 
 
 class Familiarity:
@@ -35,12 +35,17 @@ class Familiarity:
         covariance = residuals.T @ residuals / len(truth)
         covariance += (_RIDGE * covariance.diagonal().mean() + 1e-12) * np.eye(count)
         self._root = np.linalg.cholesky(covariance)
-        self._profiles = self._directions(profiles)
+        self._profiles, self._usual = self._directions(profiles), np.zeros(count)
+        # Some languages are always scored less surely, and would bear all false rejections.
+        values = self(scores, answers := scores.argmax(axis=1))
+        surplus = np.bincount(answers, values - values.mean(), count)
+        self._usual = surplus / (np.bincount(answers, minlength=count) + _PRIOR_CLIPS)
 
     def __call__(self, scores: np.ndarray, answers: np.ndarray) -> np.ndarray:
         centred = _centred(scores)
         cosines = (self._directions(centred) * self._profiles[answers]).sum(axis=1)
-        return centred[np.arange(len(answers)), answers] * cosines.clip(_LEAST_COSINE)
+        heights = centred[np.arange(len(answers)), answers]
+        return np.log(heights.clip(_FLOOR) * cosines.clip(_FLOOR)) - self._usual[answers]
 
     def _directions(self, centred: np.ndarray) -> np.ndarray:
         whitened = solve_triangular(self._root, centred.T, lower=True).T

@@ -90,12 +90,12 @@ def sweeps(benchmark: Benchmark, board: Board) -> list[Sweep]:
     keys = sorted((key for key in keys if key not in (*BUDGET_KEYS, "id")), key=RATES.__contains__)
     found = [_sweep(BUDGET, _budget_stops(benchmark, board))]
     defaults = {
-        (*_parts(row), key): value
+        (*parts_of(row), key): value
         for row in rows
         for key, value in row.result["system"].get("defaults", {}).items()
     }
     for key in keys:
-        stops = (_stops(row, key, defaults.get((*_parts(row), key))) for row in rows)
+        stops = (stops_in(row, key, defaults.get((*parts_of(row), key))) for row in rows)
         found.append(_sweep(key, list(chain(*stops))))
     return [sweep for sweep in found if sweep.curves]
 
@@ -143,11 +143,11 @@ def _swept_rows(benchmark: Benchmark) -> list[Row]:
     return [row for row in benchmark.rows if "upstream" in row.result and not row.is_fused]
 
 
-def _parts(row: Row) -> tuple[str, str | None]:
+def parts_of(row: Row) -> tuple[str, str | None]:
     return row.name.title, row.settings.get("head")
 
 
-def _stops(row: Row, key: str, default: str | None) -> Iterator[Stop]:
+def stops_in(row: Row, key: str, default: str | None) -> Iterator[Stop]:
     """Within a row, the other selected keys keep their choice, and dev chooses each rate anew."""
     if key in row.chosen:
         fixed = selection(row.result).keys() - {key}
@@ -180,7 +180,7 @@ def _budget_stops(benchmark: Benchmark, board: Board) -> list[Stop]:
     ]
 
 
-def _others(row: Row, key: str) -> dict[str, str]:
+def other_settings(row: Row, key: str) -> dict[str, str]:
     """The settings in a row's name that stay the same along the key."""
     varied = (*BUDGET_KEYS, key, "id", *["select"] * (key in row.chosen))
     return {name: value for name, value in row.name.settings.items() if name not in varied}
@@ -196,7 +196,11 @@ def _line(stop: Stop, key: str) -> Hashable:
     if is_upstream_option(key):  # checkpoints in two folders are of two trainings
         typed = str(flat_config(row.result["config"]).get(key) or "")
         upstream = row.name.title, typed.removesuffix(stop.value).rstrip("/")
-    return key == "upstream" or upstream, row.settings.get("head"), tuple(_others(row, key).items())
+    return (
+        key == "upstream" or upstream,
+        row.settings.get("head"),
+        tuple(other_settings(row, key).items()),
+    )
 
 
 def _sweep(key: str, stops: Sequence[Stop]) -> Sweep:
@@ -219,7 +223,7 @@ def _curves(key: str, stops: Sequence[Stop]) -> Iterator[Curve]:
     for series in (found := ordered(by_value)):
         own = [by_value[value]._replace(x=x) for value, x in series.items()]
         row, span = own[0].row, f"{own[0].value}..{own[-1].value}"
-        settings = {"upstream": row.name.title} | _others(row, key)
+        settings = {"upstream": row.name.title} | other_settings(row, key)
         if key in row.chosen:  # its name lists every candidate of the keys that stay fixed
             settings |= {name: row.chosen[name] for name in settings.keys() & row.chosen}
         if key == "upstream" or found[1:]:

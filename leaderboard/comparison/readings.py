@@ -14,7 +14,7 @@ from ..record.schema import flat_config
 from ..record.summary import summarise_split
 from ..typesetting.wrapping import shared_length
 from .board import Benchmark, Board
-from .curves import BUDGET_KEYS, Stop, _others, _parts, _stops
+from .curves import BUDGET_KEYS, Stop, other_settings, parts_of, stops_in
 from .estimates import Interval, estimate_of, estimate_over, held_out, interval_of
 from .naming import Name, value_text
 from .paths import corpus_name, file_name
@@ -85,7 +85,7 @@ def lines(board: Board, rows: Mapping[Benchmark, Sequence[Row]], key: str | None
     for benchmark, own in rows.items():
         title = titles[benchmark]
         for row in sorted(own, key=lambda row: (key in row.chosen, len(row.name.settings))):
-            stops = _stops_of(row, key, benchmark, defaults.get(_parts(row)))
+            stops = _stops_of(row, key, benchmark, defaults.get(parts_of(row)))
             names = [(title, systems[row]), (title, row.name), (benchmark.title, row.name)]
             places = [{(task, str(name), stop.value) for stop in stops} for task, name in names]
             free = next((n for n, own in enumerate(places) if taken.isdisjoint(own)), -1)
@@ -141,7 +141,7 @@ def _defaults(board: Board, key: str | None) -> dict[tuple, str | None]:
     """A run records an option's default only if it sets another value."""
     rows = (row for benchmark in board.benchmarks for row in benchmark.rows)
     known = ((row, row.result["system"].get("defaults", {})) for row in rows)
-    return {_parts(row): own[key] for row, own in known if key in own}
+    return {parts_of(row): own[key] for row, own in known if key in own}
 
 
 def _family_title(benchmark: Benchmark, board: Board) -> str:
@@ -159,7 +159,7 @@ def _stops_of(row: Row, key: str | None, benchmark: Benchmark, default: str | No
         return [Stop(value_text(float(f"{amount:.3g}")), row, row.runs)] * bool(amount)
     if key != "upstream" and (row.is_fused or "upstream" not in row.result):
         return []
-    stops = list(_stops(row, key, default)) or [Stop(setting(row, key) or UNSET, row, row.runs)]
+    stops = list(stops_in(row, key, default)) or [Stop(setting(row, key) or UNSET, row, row.runs)]
     # Of the trials that have one value, the first is dev's choice.
     by_value = grouped(stops, lambda stop: file_name(stop.value))
     return [same[0]._replace(value=value) for value, same in by_value.items()]
@@ -178,7 +178,7 @@ def _systems(placed: Sequence[tuple[str, Row]], key: str | None) -> dict[Row, Na
 
 
 def _without(row: Row, key: str | None) -> Name:
-    settings = _others(row, key or "")
+    settings = other_settings(row, key or "")
     if key in row.chosen:  # its name lists every candidate of the keys that stay fixed
         settings |= {name: row.chosen[name] for name in settings.keys() & row.chosen}
     if not key and "id" in row.name.settings:

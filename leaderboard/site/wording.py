@@ -1,23 +1,17 @@
 """How metrics and numbers are written, on the page and in the exports."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 
 from markupsafe import Markup, escape
 
+from ..._utils.wording import printable as printable
 from ...tasks.metrics import metric_named as metric
 from ..comparison.ranking import Gap
 from ..record.schema import FusionFacts
 
-# These would end an SVG file, or act on a terminal into which a command is pasted.
-_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ufffe\uffff]")
 NO_NEW_VOICES = "Dev shares the training voices and none can be held out"
 UNAUDITED = "It was scored without the training corpus at hand, so what they share is unknown"
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def isolated(name: str) -> Markup:

@@ -57,8 +57,7 @@ BEST = {"head": "codebook", "own_classifier": True, "head_options.units": 8}
 EXPORTED = {
     "fbank": SMALL | {"upstream": "fbank", "head": "xvector", "backend": "gaussian", "pca": 8},
     "whisper-best": BEST | {"upstream": "whisper", "window.eval_seconds": 31},
-    "wavlm-lora": TUNED
-    | {"upstream": "wavlm", "tuning": "lora", "head": "mhfa", "train.lr": 0.01},
+    "wavlm-lora": TUNED | {"upstream": "wavlm", "tuning": "lora", "head": "mhfa", "train.lr": 0.01},
 }
 KINDS = EXPORTED | {
     "linear": BRIEF | {"upstream": "fbank", "layer_norm": False},

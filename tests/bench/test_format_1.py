@@ -222,5 +222,3 @@ def test_a_newer_format_asks_for_an_upgrade():
             use()
     (skipped,) = build_site([folder, LINEAR], Path("site")).skipped
     assert "Upgrade lidbench" in skipped
-
-
