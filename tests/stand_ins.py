@@ -8,9 +8,8 @@ import numpy as np
 import polars as pl
 import torch
 from helpers import TOY_PITCH_HZ, tone, toy_rows, write_audio, write_rows
-from tiny_models import save_tiny
 
-from lidbench.bench import fuse, run
+from lidbench.bench import run
 from lidbench.tasks.protocol.transcripts import MONO_RUNS
 from lidbench.upstreams.sources.s3prl_shim import import_hub
 
@@ -41,11 +40,6 @@ def manifest(path):
 def calls(path):
     rows = toy_rows(path.parent, SIZES)
     write_rows(path, [row | {"speaker": None, "TalkerId": row["speaker"]} for row in rows])
-
-
-def asian(path):
-    rows = toy_rows(path.parent, SIZES)
-    write_rows(path, [row | {"language": row["language"].replace("fra", "cmn")} for row in rows])
 
 
 def further_clips(*labels):
@@ -87,11 +81,6 @@ def finished_run(**keys):
         shutil.copytree(run(data=data, upstream="fbank", out="trained", **keys)["run_dir"], folder)
 
     return build
-
-
-def fused_run(folder):
-    provide("RUN_A RUN_B")
-    shutil.copytree(fuse("RUN_A", "RUN_B", out="fused")["run_dir"], folder)
 
 
 def run_config(path):
@@ -160,34 +149,29 @@ def fairseq_checkpoint(path):
 
 BUILDERS = {
     "calls.csv": calls,
-    **dict.fromkeys(["manifest.csv", "corpus.csv", "subset.csv", "corpus/manifest.csv"], manifest),
+    **dict.fromkeys(["manifest.csv", "corpus.csv", "corpus/manifest.csv"], manifest),
     "CORPUS": corpus,
-    "asia.csv": asian,
     "radio.csv": further_clips("deu", "eng"),
-    "tv.csv": further_clips("deu", "zh"),
     "scores.csv": decisions,
     "ckpt/step-*.pt": text("1"),
-    "my-whisper": lambda folder: save_tiny(folder, "whisper"),
     "corpora/cv-corpus-17.0": common_voice,
     "Slingua": slingua,
     "eighth_version": ml_superb,
     "jamendolyrics": jamendo_lyrics,
     "musan": sounds("noise/a.wav", "music/ab.wav", "speech/abc.wav"),
     "RIRS_NOISES": rooms,
-    "more-songs": sounds("a.flac"),
-    **dict.fromkeys(["song.mp3", "chanson.flac", "medley.flac", "clip.wav"], sound),
+    "recordings": sounds("a.flac"),
+    "truth.rttm": text("SPEAKER talk 1 0 2 <NA> <NA> de"),
+    **dict.fromkeys(["song.mp3", "chanson.flac", "talk.wav", "clip.wav"], sound),
     **dict.fromkeys(["lyrics.txt", "paroles.txt"], text(" ".join(WORDS))),
     **dict.fromkeys(["experiment.yaml", "grid.yaml"], text("data: manifest.csv\nupstream: fbank")),
     "config.yaml": run_config,
     "my_encoder.py": text(ENCODER),
     "runs/*/checkpoint_best.pt": fairseq_checkpoint,
     **dict.fromkeys(["RUN", "RUN_A", "colleague/runs"], finished_run()),
-    **dict.fromkeys(["RUN_B", "runs/slid-fbank-ecapa-0123456789ab"], finished_run(seed=2)),
-    "runs/lid-mfcc-sdc-ivector-*": finished_run(seed=3),
-    "runs/lid-whisper-base-linear-*": finished_run(seed=4),
+    "RUN_B": finished_run(seed=2),
     "runs": lambda folder: finished_run(seed=5)(folder / "one"),
     "CTC_RUN": finished_run(task="ml-superb-asr-lid-10min"),
-    "FUSED_RUN": fused_run,
 }
 
 

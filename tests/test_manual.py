@@ -132,9 +132,6 @@ def run_python(code):
     """A module that an example defines is then used as a head or an upstream."""
     provide(f"{code}\nmy_encoder.py")
     given = {"wave": WAVE, "MyEncoder": runpy.run_path("my_encoder.py")["MyEncoder"]}
-    if "run_a" in code:
-        provide("RUN_A RUN_B")
-        given |= {"run_a": "RUN_A", "run_b": "RUN_B"}
     exec(code, given)
     for name in re.findall(r"^class (\w+)", code, re.MULTILINE):
         write_text(Path(f"{name}.py"), code)

@@ -154,7 +154,7 @@ def test_a_run_of_format_1_keeps_every_byte_and_gains_the_scores(name, corpus):
 
     scores = read_scores(folder, "radio").sort("path")
     for row, alone in zip(scores.to_dicts(), predict(folder, "radio"), strict=True):
-        assert row["predicted"] == alone["language"]
+        assert row["predicted"] == next(iter(alone["probabilities"]))
     site = build_site([Path("runs")], Path("site"))
     assert not site.skipped and len({row["name"] for row in site.rows}) == 1
     assert {"radio", "test"} <= {row["split"] for row in site.rows}
