@@ -30,6 +30,7 @@ def export(run: str | Path, out: str | Path, trust: bool = False, **keys: Any) -
     result = read_result(run_dir := run_folder(run))
     limits.check_result(result)
     check_idle(overrides, ["device"], "a model is exported on the CPU")
+    check_idle(overrides, ["cache.dir"], "exporting stores nothing there")
     overrides["device"] = "cpu"
     limits.check_config(stored_config(result, overrides, trust))
     if not all(map(find_spec, _PACKAGES)):

@@ -61,7 +61,8 @@ EXPORTED = {
 }
 KINDS = EXPORTED | {
     "linear": BRIEF | {"upstream": "fbank", "layer_norm": False},
-    "ecapa": SMALL | {"upstream": "fbank-mlsuperb", "head": "ecapa", "aam.margin": 0.2},
+    "ecapa": SMALL | {"upstream": "fbank-mlsuperb", "head": "ecapa"},
+    "aam": {"upstream": "fbank", "aam.margin": 0.2, "aam.subcentres": 2},
     "linear-on-frames": BRIEF | {"upstream": "fbank", "augmentation.specaugment": True},
     "mfcc": {"upstream": "mfcc", "head": "lda"}
     | {"upstream_options": {"sdc": True, "normalise": "mean"}},
