@@ -14,6 +14,7 @@ import sys
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -119,7 +120,16 @@ def keys_of(folder):
 
 @pytest.fixture(scope="module")
 def run_of(keys_of):
-    return cache(lambda kind: run(keys_of(kind)))
+    def weigh_equally(self, scores, labels):
+        """Fitted, a random classifier's weight would be 0, which hides whatever it answers."""
+        self.weights.fill_(1)
+
+    @cache
+    @mock.patch("lidbench.bench.heads.scale.MemberWeights.fit", weigh_equally)
+    def run_of(kind):
+        return run(keys_of(kind))
+
+    return run_of
 
 
 @pytest.fixture(scope="module")
