@@ -34,7 +34,7 @@ from lidbench.tasks.audio import SAMPLE_RATE
 from lidbench.tasks.manifest.reader import read_manifest
 from lidbench.tasks.metrics.diarisation import pooled
 from lidbench.tasks.protocol.windows import holding
-from lidbench.tasks.rttm import Turn, write_rttm
+from lidbench.tasks.rttm import Recording, Turn, write_rttm
 from lidbench.tasks.vocals.presence import have_voices
 
 Random = np.random.Generator
@@ -119,7 +119,7 @@ def unknown(run: str, *splits: str) -> None:
                 np.quantile(dev.logp.max(axis=1), DEFAULT_SHARE),
             ),
             "familiarity": (
-                rejection.familiarity(scores.log_likelihoods, scores.predicted),
+                rejection.familiarity(scores.log_likelihoods),
                 rejection.threshold,
             ),
         }
@@ -153,7 +153,7 @@ def segments(run: str, manifest: str, split: str) -> None:
     clips, turns = read_manifest(Path(manifest)).clips.filter(split=split), {}
     with tempfile.TemporaryDirectory() as folder:
         for number in range(30):
-            turns[str(number)], waves = zip(*spliced(clips, number), strict=True)
+            turns[Recording(str(number))], waves = zip(*spliced(clips, number), strict=True)
             soundfile.write(f"{folder}/{number}.flac", np.concatenate(waves), SAMPLE_RATE)
         write_rttm(reference := Path(folder, ".rttm"), turns)
         for name, step in (("timeline", 10), ("segments", None)):

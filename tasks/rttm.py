@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,11 @@ from .. import UserError
 from .._utils.files import atomic, read_text
 from .audio.paths import split_channel
 
-_TYPES = ("SPEAKER", "LANGUAGE")
+
+class Recording(NamedTuple):
+    name: str
+    channel: str | None = None
+    """Counted from 1. None is all of them."""
 
 
 class Turn(NamedTuple):
@@ -27,43 +31,51 @@ def word(text: str) -> str:
     return re.sub(r"\s", "_", text)
 
 
-def recording_names(paths: Iterable[str]) -> dict[str, str]:
-    """The files' stems or, if two are alike, their paths below the folder that holds them all."""
-    files = {path: split_channel(path) for path in paths}
-    top = os.path.commonpath([Path(file).parent for file, _ in files.values()])
-    for name_of in (lambda file: file.stem, lambda file: file.relative_to(top).as_posix()):
-        names = {
-            path: word(name_of(Path(file))) + ("" if channel is None else f"-{channel}")
-            for path, (file, channel) in files.items()
-        }
-        if len({*names.values()}) == len(names):
-            return names
-    raise UserError("Two files' names differ only in spaces, which RTTM cannot hold. Rename one.")
+def recording_names(paths: Iterable[str]) -> dict[str, Recording]:
+    """A file's stem or, if another has that too, its path below the folder that holds them all."""
+    parts = {path: split_channel(path) for path in paths}
+    files = {file for file, _ in parts.values()}
+    top = os.path.commonpath([Path(file).parent for file in files])
+    stems = Counter(word(Path(file).stem) for file in files)
+    names = {
+        file: stem if stems[stem] == 1 else word(Path(file).relative_to(top).as_posix())
+        for file in files
+        for stem in [word(Path(file).stem)]
+    }
+    if len({*names.values()}) < len(names):
+        raise UserError(
+            "Two files' names differ only in spaces, which RTTM cannot hold. Rename one."
+        )
+    return {
+        path: Recording(names[file], None if channel is None else str(channel + 1))
+        for path, (file, channel) in parts.items()
+    }
 
 
-def write_rttm(path: Path, turns: Mapping[str, Iterable[Turn]]) -> None:
+def write_rttm(path: Path, turns: Mapping[Recording, Iterable[Turn]]) -> None:
     """As `SPEAKER` lines, which are all that the usual scoring tools read."""
     lines = (
-        f"SPEAKER {name} 1 {start:.3f} {end - start:.3f} <NA> <NA> {word(language)} <NA> <NA>\n"
-        for name, own in turns.items()
+        f"SPEAKER {name} {channel or 1} {start:.3f} {end - start:.3f} "
+        f"<NA> <NA> {word(language)} <NA> <NA>\n"
+        for (name, channel), own in turns.items()
         for start, end, language in own
     )
     with atomic(path) as scratch:
         scratch.write_text("".join(lines), encoding="utf-8")
 
 
-def read_rttm(path: Path) -> dict[str, list[Turn]]:
-    """By recording. Where it has `LANGUAGE` lines, its `SPEAKER` lines name people."""
+def read_rttm(path: Path) -> dict[Recording, list[Turn]]:
+    """By channel, and for all channels. Beside `LANGUAGE` lines, `SPEAKER` lines name people."""
     lines = [line.split() for line in read_text(path).splitlines()]
-    present = [kind for kind in _TYPES if any(own and own[0].upper() == kind for own in lines)]
-    if not present:
-        raise UserError(f"{path} has no SPEAKER or LANGUAGE line, with spaces between its fields.")
-    turns = defaultdict(list)
+    by_type: dict[str, dict[Recording, list[Turn]]] = {"SPEAKER": {}, "LANGUAGE": {}}
     for number, fields in enumerate(lines, 1):
-        if fields and fields[0].upper() == present[-1]:
+        if fields and (turns := by_type.get(fields[0].upper())) is not None:
             turn = _turn(fields, f"{path} line {number}")
-            turns[fields[1]].append(turn)
-    return dict(turns)
+            for channel in (None, fields[2]):
+                turns.setdefault(Recording(fields[1], channel), []).append(turn)
+    if not any(by_type.values()):
+        raise UserError(f"{path} has no SPEAKER or LANGUAGE line, with spaces between its fields.")
+    return by_type["SPEAKER"] | by_type["LANGUAGE"]
 
 
 def _turn(fields: list[str], where: str) -> Turn:

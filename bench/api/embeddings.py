@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 from operator import index
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,15 +70,16 @@ def _chosen(system: Network, state: Any) -> tuple[Sequence[int], Callable[[State
     try:
         asked = every if isinstance(state, str) and state == "all" else np.atleast_1d(state)
         chosen = [every[index(number)] for number in asked]
-        is_single, _ = np.ndim(state) == 0 and asked is not every, chosen[0]
     except (TypeError, IndexError):
+        chosen = []
+    if not chosen:
         raise UserError(
             f"state={state!r} is not valid. Give numbers from 0 to {every[-1]}, 'all' or 'head'."
-        ) from None
+        )
 
     def means(states: States) -> Tensor:
         found = states.means(chosen, model.norm)
-        return found[0] if is_single else found.transpose(0, 1)
+        return found[0] if isinstance(state, Integral) else found.transpose(0, 1)
 
     return sorted({*chosen}), means
 

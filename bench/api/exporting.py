@@ -29,7 +29,7 @@ def export(run: str | Path, out: str | Path, trust: bool = False, **keys: Any) -
     path, overrides = _target(out), flatten(keys)
     result = read_result(run_dir := run_folder(run))
     limits.check_result(result)
-    check_idle(overrides, ["device"], "a model is exported on the CPU")
+    check_idle(overrides, ["device", "precision"], "a model is exported on the CPU, in fp32")
     check_idle(overrides, ["cache.dir"], "exporting stores nothing there")
     overrides["device"] = "cpu"
     limits.check_config(stored_config(result, overrides, trust))
@@ -38,10 +38,8 @@ def export(run: str | Path, out: str | Path, trust: bool = False, **keys: Any) -
     from ..exporting.check import check
     from ..exporting.graph import build_model
 
-    network = cast(Network, restore(run_dir, overrides, trust))
+    network = cast(Network, restore(run_dir, overrides | {"precision": "fp32"}, trust))
     limits.check_network(network)
-    network.upstream.set_precision("fp32")
-    network.model.head_precision = "fp32"
     languages, upstream = list(network.data.languages), network.upstream
     facts = {"run": result["id"], "licence": upstream.located.card.licence or "unknown"}
 

@@ -70,8 +70,8 @@ def predict(
         raise UserError("--contradicted needs labels. Give a manifest with a language column.")
 
     model = Model(run, overrides, trust, languages, priors, reject)
-    if not model.languages and (wanted.segments or wanted.rttm or reference or wanted.selects):
-        raise UserError("This run writes only text, and tells no languages. Give another run.")
+    if wanted.segments or wanted.rttm or reference or wanted.selects:
+        model.check_tells_languages()
     stretches = Stretches(model, wanted, listed["path"])
     sheet = Sheet(wanted.csv, model) if wanted.csv else None
     clips = inputs.indexed(listed, overrides)

@@ -1,5 +1,6 @@
 """Finished runs as a DataFrame."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from ...leaderboard.record.schema import flat_config
 from ...leaderboard.record.storage import read_result
 
 
-def results(*folders: str | Path) -> pd.DataFrame:
+def results(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
     """One row for each run and split under some folders, by default `runs`. Rates are fractions.
 
     It has a column for each metric, config key and cost. `system` is the name on the leaderboard.
     `chosen` is false for a run that does not count there: a repeat, or one that lost on dev.
     """
-    tops, runs = [Path(folder).expanduser() for folder in folders or ["runs"]], []
+    lists = ([each] if isinstance(each, str | Path) else each for each in folders or ["runs"])
+    tops, runs = [Path(folder).expanduser() for own in lists for folder in own], []
     for run_dir in run_folders(tops):
         try:
             result = read_result(run_dir)

@@ -101,7 +101,7 @@ def _show_verdicts(verdicts: list[dict[str, Any]]) -> None:
         return [
             name,
             *[answer, likeliest] * has_languages,
-            *[verdict.get("text", status)] * has_text,
+            *[verdict.get("text", verdict.get("error", ""))] * has_text,
         ]
 
     rows = []

@@ -1,17 +1,12 @@
 """Running an exported model beside the system that it was made from."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnxruntime
-import polars as pl
-import soundfile
 import torch
 
 from ..._utils.errors import RunError
-from ...tasks.audio import inspect
+from ...tasks.protocol.windows import holding
 from ...upstreams.contract import SAMPLE_RATE, probe_wave, resampled
 from ..systems.network import Network
 from .graph import INPUT, LOG_OUTPUT, OUTPUT, window_samples
@@ -33,7 +28,7 @@ def check(model: onnx.ModelProto, network: Network) -> float:
     lengths = [SAMPLE_RATE // 100, SAMPLE_RATE // 2, len(probe_wave()), window - 1]
     lengths.append(window + window // 8 + 1)
     speech = _speech(max(lengths))
-    expected = _own_scores(network, speech, lengths)
+    expected = network.clip_scores(holding([speech[:length] for length in lengths]))
     session, largest = _session(model), 0.0
     for length, own in zip(lengths, expected, strict=True):
         where = f"on {length / SAMPLE_RATE:.3g} s of speech"
@@ -55,15 +50,6 @@ def _speech(num_samples: int) -> np.ndarray:
     wave = probe_wave().roll(-int(probe_wave().abs().argmax()))
     turns = [resampled(wave, rate) / turn for turn, rate in enumerate(_RATES, start=1)]
     return np.resize(torch.cat(turns).numpy(), num_samples)
-
-
-def _own_scores(network: Network, speech: np.ndarray, lengths: list[int]) -> np.ndarray:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "speech.wav")
-        soundfile.write(path, speech, SAMPLE_RATE, "FLOAT")
-        file = {"id": "speech", "path": str(path), "content": inspect(path).content}
-        spans = [file | {"start_sample": 0, "end_sample": length} for length in lengths]
-        return network.clip_scores(pl.DataFrame(spans))
 
 
 def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:

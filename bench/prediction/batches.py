@@ -16,6 +16,9 @@ from .inputs import GIVEN_ID, NAME
 from .model import ERROR, Model, Verdict
 from .sheet import Sheet
 
+CLIP_FAULTS = (AudioError, RunError)
+"""A file may have gone since it was checked, or make the upstream overflow."""
+
 _FIRST_SECONDS, _MOST_SECONDS = 120, 7200
 """Of audio in a block. It doubles until a block takes `_WORK_SECONDS`."""
 _WORK_SECONDS = 5
@@ -29,7 +32,7 @@ def verdicts_on(clips: pl.DataFrame, model: Model, sheet: Sheet | None) -> list[
     ]
     keys, left = clip_table(clips)["audio_key"].to_list(), []
     for row, fault in enumerate(clips[FAULT]):
-        if found := _failure(fault) if fault else sheet and sheet.verdict_on(keys[row]):
+        if found := failure(fault) if fault else sheet and sheet.verdict_on(keys[row]):
             verdicts[row] |= found
         else:
             left.append(row)
@@ -60,16 +63,16 @@ def _in_blocks(model: Model, clips: pl.DataFrame) -> Iterator[list[Verdict]]:
             first, size = last, min(_MOST_SECONDS, size * (1 + is_brief))
 
 
-def _failure(fault: str) -> Verdict:
+def failure(cause: str | Exception) -> Verdict:
+    fault = cause.fault if isinstance(cause, AudioError) else str(cause)
     return {"status": ERROR, "language": None, "probabilities": {}, "error": fault}
 
 
 def _despite_faults(model: Model, clips: pl.DataFrame) -> list[Verdict]:
-    """A file may have gone since it was checked, or make the upstream overflow."""
     try:
         return model.verdicts(clips)
-    except (AudioError, RunError) as error:
+    except CLIP_FAULTS as error:
         if len(clips) == 1:
-            return [_failure(error.fault if isinstance(error, AudioError) else str(error))]
+            return [failure(error)]
     halves = clips[: len(clips) // 2], clips[len(clips) // 2 :]
     return [verdict for half in halves for verdict in _despite_faults(model, half)]

@@ -1,8 +1,9 @@
 """A finished run, loaded once, that gives verdicts on audio."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from ..._utils.files import digest
 from ..._utils.progress import part_of, say
 from ...leaderboard.comparison.finding import run_folder
 from ...leaderboard.record.storage import read_result, read_scores, with_sample_spans
+from ...tasks.audio import SAMPLE_RATE, seconds_of
 from ...tasks.audio.arrays import from_array
 from ...tasks.audio.paths import missing_or_empty
 from ...tasks.metrics.scores import LOWEST_LOG_PROBABILITY
-from ...tasks.protocol.windows import holding
-from ...tasks.vocals.presence import have_voices
+from ...tasks.protocol.task_data import MAX_WINDOW_SECONDS
+from ...tasks.protocol.windows import as_clips, cover, holding
+from ...tasks.vocals.presence import Steps, have_voices, listen
 from ..config.settings import Settings
 from ..objectives.clips import log_priors, prediction
 from ..systems.restore import restore
@@ -30,6 +33,7 @@ from .segments import find_segments
 Verdict = dict[str, Any]
 OK, NO_SPEECH, UNKNOWN, ERROR = "ok", "no_speech", "unknown", "error"
 _PROBED_CLIPS, _BLOCK_CLIPS = 8, 1024
+_HARMLESS_SAMPLES = 6 * SAMPLE_RATE  # without a voice, as at the ends of ordinary clips
 
 
 class Model:
@@ -51,6 +55,9 @@ class Model:
         result = read_result(run_dir)
         self._system = restore(run_dir, overrides, trust)
         self._names = self._system.answerable
+        self.writes_text = bool((target := self._system.data.target) and target.has_text)
+        if languages is not None or priors is not None:
+            self.check_tells_languages()
         self._trained = log_priors(result, self._names)
         weights = log_weights(self._names, self._trained, languages, priors)
         self._allowed = np.flatnonzero(np.isfinite(weights))
@@ -58,8 +65,11 @@ class Model:
         self._rejection = Rejection(result, self._names, reject)
         self.languages = [self._names[position] for position in self._allowed]
         """Those that it may answer."""
-        options = [*map(str, weights.round(6)), f"{self._rejection.threshold:.4g}"]
-        self.id = f"{result['id']} {digest(options)[:6]}"
+        options = {"languages": languages, "priors": priors, "reject": reject}
+        options["precision"] = overrides.get("precision")
+        given = "+".join(name for name, value in options.items() if value is not None)
+        effects = [*map(str, weights.round(6)), reject, options["precision"]]
+        self.id = f"{result['id']} {given or 'plain'}-{digest(effects)[:4]}"
         """Of the run, and of the options that change its verdicts."""
 
     def __call__(self, wave: Any, sample_rate: float) -> Verdict:
@@ -76,20 +86,29 @@ class Model:
         with part_of():
             return self.segments_of(holding([from_array(wave, sample_rate)]))
 
-    def verdicts(self, clips: pl.DataFrame, max_seconds: float | None = None) -> list[Verdict]:
-        found, voiced = self._system.predict(clips, max_seconds), have_voices(clips)
-        if not (voiced.all() or self._is_of_voices):
-            voiced[:] = True
-        scores = self._log_probabilities(found)
-        if self._is_narrowed:
-            for verdict, narrowed in zip(found, self._narrowed(scores), strict=True):
-                verdict |= prediction(narrowed, self.languages)
-        unknown = self._rejection(scores - self._trained, [each["language"] for each in found])
+    def verdicts(self, clips: pl.DataFrame) -> list[Verdict]:
+        """A clip is scored whole, unless what has no voice would outvote the rest."""
+        heard = list(self._listen(clips))
+        spans = list(map(_spans_to_score, heard))
+        rows, (starts, ends) = (
+            np.arange(len(clips)).repeat(list(map(len, spans))),
+            np.vstack(spans).T,
+        )
+        parts = iter(self._system.predict(as_clips(clips, (rows, starts, ends))))
+        found = [self._joined(list(islice(parts, len(own))), np.diff(own)[:, 0]) for own in spans]
+        return self._judged(found, [steps.is_voiced.any() for steps in heard])
+
+    def timeline_of(self, clip: pl.DataFrame, step_seconds: float) -> list[Verdict]:
+        """Of a table's one clip, in equal stretches."""
+        cuts = _, starts, ends = cover(clip.with_columns(clip=0), step_seconds)
+        firsts, lasts = next(self._listen(clip)).spans.T
+        is_voiced = np.searchsorted(firsts, ends) > np.searchsorted(lasts, starts, "right")
+        found = self._judged(
+            self._system.predict(as_clips(clip, cuts), MAX_WINDOW_SECONDS), is_voiced
+        )
         return [
-            {"status": UNKNOWN if is_unknown else OK, **verdict}
-            if has_voice
-            else {"status": NO_SPEECH, **verdict, "language": None}
-            for verdict, has_voice, is_unknown in zip(found, voiced, unknown, strict=True)
+            {"start": seconds_of(start), "end": seconds_of(end), **verdict}
+            for start, end, verdict in zip(starts.tolist(), ends.tolist(), found, strict=True)
         ]
 
     def segments_of(self, clip: pl.DataFrame) -> list[dict[str, Any]]:
@@ -99,7 +118,41 @@ class Model:
             blocks = map(self._system.predict, parts.iter_slices(_BLOCK_CLIPS))
             return np.concatenate([self._narrowed(self._log_probabilities(b)) for b in blocks])
 
-        return find_segments(clip, score, self.languages, self._is_of_voices)
+        self.check_tells_languages()
+        return find_segments(clip, next(self._listen(clip)), score, self.languages)
+
+    def check_tells_languages(self) -> None:
+        if not self._names:
+            raise UserError("This run writes only text, and tells no languages. Give another run.")
+
+    def _joined(self, parts: list[Verdict], lengths: np.ndarray) -> Verdict:
+        """One answer from those on a clip's stretches."""
+        joined = parts[0]
+        if parts[1:] and self._names:
+            scores = np.average(self._log_probabilities(parts), axis=0, weights=lengths)
+            joined = joined | prediction(log_softmax(scores), self._names)
+        if self.writes_text:
+            joined["text"] = " ".join(filter(None, (part["text"] for part in parts)))
+        return joined
+
+    def _judged(self, found: list[Verdict], is_voiced: Iterable[Any]) -> list[Verdict]:
+        """Narrowed, and with a status, in which the narrowing has no say."""
+        scores = self._log_probabilities(found)
+        if self._is_narrowed:
+            for verdict, narrowed in zip(found, self._narrowed(scores), strict=True):
+                verdict |= prediction(narrowed, self.languages)
+        judged = zip(found, is_voiced, self._rejection(scores - self._trained), strict=True)
+        return [
+            {"status": UNKNOWN if is_odd or (self._names and not own["language"]) else OK, **own}
+            if has_voice
+            else {"status": NO_SPEECH, **own, "language": None}
+            for own, has_voice, is_odd in judged
+        ]
+
+    def _listen(self, clips: pl.DataFrame) -> Iterator[Steps]:
+        for steps in listen(clips):
+            is_trusted = steps.is_voiced.all() or self._is_of_voices
+            yield steps if is_trusted else steps._replace(is_voiced=np.ones_like(steps.is_voiced))
 
     @cached_property
     def _is_of_voices(self) -> bool:
@@ -122,3 +175,9 @@ class Model:
 
     def _narrowed(self, scores: np.ndarray) -> np.ndarray:
         return log_softmax(scores[:, self._allowed] + self._weights, axis=1)
+
+
+def _spans_to_score(steps: Steps) -> np.ndarray:
+    voiced, whole = np.diff(steps.spans).sum(), steps.edges[None, [0, -1]]
+    is_sparse = voiced and np.diff(whole).item() - voiced > max(voiced, _HARMLESS_SAMPLES)
+    return steps.spans if is_sparse else whole

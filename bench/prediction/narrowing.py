@@ -1,11 +1,12 @@
 """What a user expects: which languages may be the answer, and how likely each is beforehand."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
 from ... import UserError
+from ..._utils.progress import say
 from ..._utils.wording import some
 from ...tasks.manifest.labels import matches
 
@@ -43,11 +44,17 @@ def log_weights(
     """To add to the log-probabilities of `names`. Given priors replace the `trained` ones."""
     if languages is None and priors is None:
         return np.zeros(len(names))
-    if not names:
-        raise UserError("This run writes only text, so it takes no languages or priors.")
     shares = expected_shares(names, languages, priors)
     wanted = np.array([math.log(shares[name]) if name in shares else -np.inf for name in names])
     return np.where(np.isfinite(wanted), 0, wanted) if priors is None else wanted - trained
+
+
+def meant_languages(labels: Set[str], names: Sequence[str]) -> dict[str, str]:
+    """The one of `names` that each of a file's labels means, if any does."""
+    meant = matches(labels, names) | {name: name for name in names}
+    if foreign := sorted(labels - meant.keys()):
+        say(f"These labels name no language that the run may answer: {some(foreign)}.")
+    return meant
 
 
 def _items(typed: str | Iterable[str]) -> list[str]:

@@ -6,31 +6,33 @@ from pathlib import Path
 from ... import UserError
 from ..._utils.progress import say
 from ..._utils.wording import some
-from ...tasks.manifest.labels import matches
+from ...tasks.audio.paths import file_of
 from ...tasks.metrics.diarisation import diarisation_error
-from ...tasks.rttm import Turn, read_rttm, word
+from ...tasks.rttm import Recording, Turn, read_rttm, word
+from .model import Model
+from .narrowing import meant_languages
 
 
 class Reference:
-    def __init__(self, path: Path, recordings: Mapping[str, str], languages: Sequence[str]) -> None:
-        """`recordings` are the RTTM names of the audio files, by path."""
+    def __init__(self, path: Path, recordings: Mapping[str, Recording], model: Model) -> None:
+        """`recordings` are the RTTM names of the audio, by path. They may also have its suffix."""
         turns = read_rttm(path)
-        spellings = {file: (name, name + Path(file).suffix) for file, name in recordings.items()}
         found = {
-            file: turns.get(name) or turns.get(whole) for file, (name, whole) in spellings.items()
+            file: turns.get(own)
+            or turns.get(own._replace(name=own.name + Path(file_of(file)).suffix))
+            for file, own in recordings.items()
         }
         self._turns = {file: own for file, own in found.items() if own}
-        if absent := [name for file, name in recordings.items() if file not in self._turns]:
+        if absent := [own.name for file, own in recordings.items() if file not in self._turns]:
             if not self._turns:
                 raise UserError(
-                    f"{path} is about {some([*turns], 3)}, and not about {some(absent, 3)}. "
-                    "Name each recording as its file."
+                    f"{path} is about {some(sorted({name for name, _ in turns}), 3)}, and not "
+                    f"about {some(absent, 3)}. Give each recording that name."
                 )
             say(f"{path} has no turns of {some(absent, 5)}, so no error is given for those.")
         labels = {turn.language for own in self._turns.values() for turn in own}
-        self._meant = matches(labels, languages) | {word(name): name for name in languages}
-        if foreign := sorted(labels - self._meant.keys()):
-            say(f"The run cannot answer {some(foreign, 5)}. `der` goes by no names.")
+        typed = {word(name): name for name in model.languages}
+        self._meant = typed | meant_languages(labels - {*typed}, model.languages)
 
     def error(self, file: str, start: float, end: float, found: Sequence[Turn]) -> dict[str, float]:
         """On that span of a file. Empty if the reference has no turn in it."""

@@ -20,7 +20,7 @@ _FLOOR, _PRIOR_CLIPS = 0.01, 10
 
 
 class Familiarity:
-    """How far a language's score stands above the clip's mean, times how typical the rest are.
+    """How far the best score stands above the clip's mean, times how typical the rest are.
 
     A German clip also scores Dutch above Thai. Typical is the whitened cosine to such a profile.
     """
@@ -37,15 +37,16 @@ class Familiarity:
         self._root = np.linalg.cholesky(covariance)
         self._profiles, self._usual = self._directions(profiles), np.zeros(count)
         # Some languages are always scored less surely, and would bear all false rejections.
-        values = self(scores, answers := scores.argmax(axis=1))
+        values, answers = self(scores), scores.argmax(axis=1)
         surplus = np.bincount(answers, values - values.mean(), count)
         self._usual = surplus / (np.bincount(answers, minlength=count) + _PRIOR_CLIPS)
 
-    def __call__(self, scores: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        centred = _centred(scores)
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        centred, answers = _centred(scores), scores.argmax(axis=1)
         cosines = (self._directions(centred) * self._profiles[answers]).sum(axis=1)
-        heights = centred[np.arange(len(answers)), answers]
-        return np.log(heights.clip(_FLOOR) * cosines.clip(_FLOOR)) - self._usual[answers]
+        return (
+            np.log(centred.max(axis=1).clip(_FLOOR) * cosines.clip(_FLOOR)) - self._usual[answers]
+        )
 
     def _directions(self, centred: np.ndarray) -> np.ndarray:
         whitened = solve_triangular(self._root, centred.T, lower=True).T
@@ -59,7 +60,6 @@ class Rejection:
         share = DEFAULT_SHARE if given_share is None else given_share
         if not 0 <= share < 1:
             raise UserError(f"--reject {share:g} is out of range. Give a share, such as 0.05.")
-        self._positions = {name: position for position, name in enumerate(names)}
         self.familiarity, self.threshold = None, -np.inf
         try:
             if share and names[1:]:
@@ -67,11 +67,10 @@ class Rejection:
         except _NoThreshold as why:
             say(f"No clip will be called unknown, as {why}.")
 
-    def __call__(self, log_likelihoods: np.ndarray, answers: list[str]) -> np.ndarray:
+    def __call__(self, log_likelihoods: np.ndarray) -> np.ndarray:
         if self.familiarity is None:
-            return np.zeros(len(answers), bool)
-        positions = np.array([self._positions[answer] for answer in answers])
-        return self.familiarity(log_likelihoods, positions) < self.threshold
+            return np.zeros(len(log_likelihoods), bool)
+        return self.familiarity(log_likelihoods) < self.threshold
 
     def _fit(self, scores: np.ndarray, truth: np.ndarray, share: float) -> None:
         # A new clip falls below the k-th lowest of n with a chance of k / (n + 1).
@@ -80,7 +79,7 @@ class Rejection:
         values, parts = np.empty(len(truth)), truth.argsort(kind="stable").argsort() % _PARTS
         for own in (parts == part for part in range(_PARTS)):
             familiarity = Familiarity(scores[~own], truth[~own])
-            values[own] = familiarity(scores[own], scores[own].argmax(axis=1))
+            values[own] = familiarity(scores[own])
         self.familiarity, self.threshold = Familiarity(scores, truth), np.sort(values)[rank - 1]
 
 

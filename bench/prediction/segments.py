@@ -9,35 +9,26 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
-from ...tasks.audio import SAMPLE_RATE, seconds_of
-from ...tasks.protocol.windows import Windows, as_clips
-from ...tasks.vocals import presence
+from ...tasks.audio import seconds_of
+from ...tasks.protocol.windows import as_clips
+from ...tasks.vocals.presence import STEPS_PER_SECOND, Steps
 
 Score = Callable[[pl.DataFrame], np.ndarray]
 """From clips to their `(clips, languages)` log-probabilities."""
 
-_STEPS_PER_SECOND = 4
-_STEP_SAMPLES = SAMPLE_RATE // _STEPS_PER_SECOND
-_WINDOW_STEPS, _HOP_STEPS, _PIECE_STEPS = 12, 4, 32
-# A gap between voices is kept from 4 s on, less a margin of 0.5 s at each side.
-_REACH_STEPS, _MARGIN_STEPS = 8, 2
+_WINDOW_STEPS, _HOP_STEPS = 3 * STEPS_PER_SECOND, STEPS_PER_SECOND
 # What a change costs, in nats times seconds: in the quietest pause, and at the loudest moment.
 _CHANGE_COSTS = 11, 16
 _TURN_WEIGHT = 0.8
 
 
 def find_segments(
-    clip: pl.DataFrame, score: Score, names: Sequence[str], needs_voice: bool
+    clip: pl.DataFrame, heard: Steps, score: Score, names: Sequence[str]
 ) -> list[dict[str, Any]]:
     """`clip` is a table of one row. Times are in seconds of its file."""
-    start, end = clip["start_sample", "end_sample"].row(0)
-    edges = np.append(
-        np.arange(start, max(start + 1, end - _STEP_SAMPLES // 2), _STEP_SAMPLES), end
-    )
-    is_voiced, levels = _listen(clip, edges)
-    if not len(steps := np.flatnonzero(_bridged(is_voiced | (not needs_voice)))):
+    edges, is_voiced, levels = heard
+    if not len(steps := np.flatnonzero(is_voiced)):
         return []
 
     def scores_of(firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -62,24 +53,6 @@ def find_segments(
     ]
 
 
-def _listen(clip: pl.DataFrame, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each step between the `edges`: whether it has a voice, and its log level."""
-    num_steps = len(edges) - 1
-    bounds = np.linspace(0, num_steps, -(-num_steps // _PIECE_STEPS) + 1).astype(int)
-    cuts = np.zeros(len(bounds) - 1, int), edges[bounds[:-1]], edges[bounds[1:]]
-    pieces, is_voiced, levels = Windows.clean(clip, cuts), [], []
-    for wave, count in zip(pieces.waves(np.arange(len(pieces))), np.diff(bounds), strict=True):
-        voice = np.array_split(presence.voice_levels(wave), count)
-        is_voiced += [own.max(initial=0) > presence.THRESHOLD for own in voice]
-        levels += [own.std() for own in np.array_split(wave, count)]
-    return np.array(is_voiced), np.log(np.array(levels) + 1e-5)
-
-
-def _bridged(is_voiced: np.ndarray) -> np.ndarray:
-    widened = maximum_filter1d(is_voiced, 2 * _REACH_STEPS + 1)
-    return minimum_filter1d(widened, 2 * (_REACH_STEPS - _MARGIN_STEPS) + 1)
-
-
 def _window_scores(spans: np.ndarray, scores_of: Callable[..., np.ndarray]) -> np.ndarray:
     """For each step, interpolated between the windows around it."""
     firsts, ends = _runs(spans)
@@ -96,7 +69,7 @@ def _window_scores(spans: np.ndarray, scores_of: Callable[..., np.ndarray]) -> n
 def _change_costs(levels: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """Between each step and the next. Across a gap it is low."""
     ranks = (levels[:-1] + levels[1:]).argsort().argsort()
-    costs = np.interp(ranks, [0, len(levels)], _CHANGE_COSTS) * _STEPS_PER_SECOND
+    costs = np.interp(ranks, [0, len(levels)], _CHANGE_COSTS) * STEPS_PER_SECOND
     return np.where(np.diff(spans), costs / 4, costs)
 
 

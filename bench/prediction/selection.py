@@ -8,17 +8,15 @@ import polars as pl
 from ..._utils.files import atomic
 from ..._utils.progress import say
 from ..._utils.spreadsheets import csv_lines
-from ..._utils.wording import some
 from ...tasks.audio.index import FAULT
 from ...tasks.manifest.corpus import Corpus
-from ...tasks.manifest.labels import matches
 from ...tasks.manifest.reader import write_manifest
 from ...tasks.manifest.roles import NONE, Choices
 from .inputs import NAME
 from .model import OK, Model, Verdict
+from .narrowing import meant_languages
 
 MIN_PROBABILITY = 0.9
-_DOUBTS = ("path", "start", "end", "id", "label", "label_probability", "language", "probability")
 
 
 class Selection:
@@ -33,12 +31,7 @@ class Selection:
         self._clips, self._verdicts = clips.drop(FAULT), verdicts
         least = MIN_PROBABILITY if least is None else least
         self._note = f"Model-labelled by {model.id}, at probability {least:g} or more."
-        labels = set(clips["language"].drop_nulls())
-        self._meant = matches(labels, model.languages) | {name: name for name in model.languages}
-        if foreign := sorted(labels - self._meant.keys()):
-            say(
-                f"The run cannot answer {some(foreign)}, so it passes no judgement on those labels."
-            )
+        self._meant = meant_languages(set(clips["language"].drop_nulls()), model.languages)
         self._sure = {
             row: probability
             for row, verdict in enumerate(verdicts)
@@ -55,6 +48,7 @@ class Selection:
             origin=NAME,
         )
         clips = clips.unique(["path", "start", "end"], keep="first", maintain_order=True)
+        clips = clips.drop("split") if clips["split"].has_nulls() else clips
         declined = {role: name for role, name in columns.items() if name.lower() == NONE}
         notes = [self._note]
         write_manifest(
@@ -63,16 +57,18 @@ class Selection:
         say(f"{path} lists {len(clips):,} confident clip(s) of {len(self._clips):,}.")
 
     def write_contradicted(self, path: Path) -> None:
-        """The least likely label comes first."""
+        """The least likely label comes first. As in any manifest, `language` is the label."""
         doubts = [
             verdict
-            | {"probability": probability, "label_probability": verdict["probabilities"][label]}
+            | {"language": verdict["label"], "label_probability": verdict["probabilities"][label]}
+            | {"predicted": verdict["language"], "probability": probability}
             for row, probability in self._sure.items()
             for verdict, label in [(self._verdicts[row], self._label(row))]
             if label in verdict["probabilities"] and label != verdict["language"]
         ]
         doubts.sort(key=lambda doubt: doubt["label_probability"])
-        names = [name for name in _DOUBTS if name not in self._clips or self._clips[name].count()]
+        place = [name for name in ("path", "start", "end", "id") if self._clips[name].count()]
+        names = [*place, "language", "label_probability", "predicted", "probability"]
         with atomic(path) as scratch:
             text = csv_lines([names, *(map(doubt.get, names) for doubt in doubts)])
             scratch.write_text(text, encoding="utf-8", newline="")

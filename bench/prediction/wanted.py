@@ -65,4 +65,13 @@ class Wanted:
                 raise UserError(f"--{option} {path} must name a {' or '.join(suffixes)} file.")
             if path.resolve() in taken:
                 raise UserError(f"--{option} would overwrite {path}, which is in use. Rename it.")
+            if option != "out" and path.exists() and not _is_selection(path):
+                raise UserError(f"--{option} would overwrite {path}. Name another file.")
             taken.add(path.resolve())
+
+
+def _is_selection(path: Path) -> bool:
+    """Whether an earlier `--confident` or `--contradicted` wrote it."""
+    with path.open("rb") as file:
+        header = {*file.readline().strip().split(b",")}
+    return b"probability" in header and b"audio_key" not in header

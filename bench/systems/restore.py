@@ -19,7 +19,7 @@ from ...tasks.augmentation import AugmentationSpec
 from ...tasks.metrics.scores import Scores
 from ...tasks.protocol.task_data import DataSpec, TaskData
 from ...upstreams.precisions import runs_on
-from ..config.keys import Config
+from ..config.keys import KEYS, Config
 from ..config.resolution import resolve, stored_settings
 from ..config.settings import Settings, flatten, only
 from ..config.trust import check_trusted
@@ -29,6 +29,7 @@ from ..runs.identity import code_fingerprint, has_plugin, system_facts
 from ..runs.integrity import check_weights
 from .base import System
 from .fusion.system import RestoredFusion
+from .network import Network
 from .runner import Runner
 
 # Where the run's author kept things says nothing about this machine.
@@ -47,7 +48,7 @@ def restore(
 ) -> System:
     """From a run's folder or a system's name.
 
-    `overrides` may say where the run's files lie now, and which device and cache to use.
+    `overrides` may say where the run's files lie now, and which device, precision and cache to use.
     """
     run_dir = run_folder(run)
     result = read_result(run_dir)
@@ -56,9 +57,17 @@ def restore(
         return RestoredFusion(result, overrides, partial(restore, trust=trust))
     check_idle(overrides, ["devices"], "nothing is trained")
     check_idle(overrides, () if reads_corpus else _CORPUS_KEYS, "only the given audio is read")
+    # The config keeps the precision that it was fitted in, which is part of its identity.
+    overrides = dict(overrides)
+    precision = (typed := overrides.pop("precision", None)) and KEYS["precision"].parse(typed)
     config = stored_config(result, overrides, trust)
+    if precision and not config.card:
+        raise UserError("precision= is not used, as this run has no upstream. Leave it out.")
     data = TaskData.without_clips(result["data"], config.target)
-    return load_system(runner_for(result, config), result, config, data)
+    system = load_system(runner_for(result, config, precision), result, config, data)
+    if precision == "fp32" and isinstance(system, Network):
+        system.model.head_precision = "fp32"
+    return system
 
 
 def stored_config(
@@ -86,17 +95,17 @@ def stored_spec(config: Config, data: Mapping[str, Any]) -> DataSpec:
     return spec if "first_draw" in data["splits"]["train"] else replace(spec, seed=1)
 
 
-def runner_for(result: Result, config: Config) -> Runner:
-    """With the run's upstream, in its revision and, if the device has that, its precision."""
+def runner_for(result: Result, config: Config, precision: str | None = None) -> Runner:
+    """With the run's upstream and revision. By default in its precision, if the device has that."""
     card, upstream = config.card, result.get("upstream", {})
     pinned = card and replace(card, revision=upstream.get("revision") or card.revision)
     located = pinned and upstreams.locate(pinned)
     is_checked = located and config.head_spec.is_fed and not _is_older_plugin(result, config)
     if located and is_checked and located.fingerprint != upstream.get("fingerprint"):
         raise UserError(_CHANGED.format(part="upstream"))
-    precision = upstream.get("precision", "fp32")
-    precision = precision if runs_on(precision, choose_device(config.device)) else "fp32"
-    return config.head_spec.load_runner()(located, precision, config.device)
+    own = upstream.get("precision", "fp32")
+    own = own if runs_on(own, choose_device(config.device)) else "fp32"
+    return config.head_spec.load_runner()(located, precision or own, config.device)
 
 
 def load_system(runner: Runner, result: Result, config: Config, data: TaskData) -> System:

@@ -38,7 +38,12 @@ def from_array(wave: Any, sample_rate: float) -> np.ndarray:
 def _floats(wave: Any) -> np.ndarray:
     if hasattr(wave, "detach"):  # a tensor, which may be on a GPU, or in a type that NumPy lacks
         wave = (wave.float() if wave.is_floating_point() else wave).detach().cpu()
-    samples = np.asarray(wave)
+    try:
+        samples = np.asarray(wave)
+    except ValueError as error:
+        raise UserError(
+            "The wave's rows differ in length. Give several clips to `batch`."
+        ) from error
     if samples.dtype in (np.int16, np.int32):
         return samples.astype(np.float32) / -np.iinfo(samples.dtype).min
     if samples.dtype.kind != "f":
@@ -52,7 +57,7 @@ def _floats(wave: Any) -> np.ndarray:
 def _channels(samples: np.ndarray) -> np.ndarray:
     """`(channels, samples)`."""
     channels = np.atleast_2d(samples.squeeze())
-    if channels.ndim > 2 or not 0 < min(channels.shape) <= _MAX_CHANNELS:
+    if not samples.ndim or channels.ndim > 2 or not 0 < min(channels.shape) <= _MAX_CHANNELS:
         raise UserError(
             f"The wave has the shape {samples.shape}. Give one clip's samples, or its channels."
         )

@@ -17,6 +17,14 @@ class AudioError(UserError):
         return f"{self.path}: {self.fault}. Replace the file or leave it out."
 
 
+class ReplacedError(AudioError):
+    def __init__(self, path: str, fault: str = "it was replaced while it was in use") -> None:
+        super().__init__(path, fault)
+
+    def __str__(self) -> str:
+        return f"{self.path} was replaced while it was in use. Repeat the command."
+
+
 class DecodingLeft(Exception):
     """Files of so many bytes are yet to be indexed. With none, the audit or a detector is left."""
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import polars as pl
 
-from ... import UserError
 from ..._utils.files import stamp
 from ..._utils.wording import some
 from .. import audio
 from ..manifest.tables import refuse
 from . import SAMPLE_RATE, cache
+from .errors import ReplacedError
 from .inspecting import NewFile, inspect_files
 from .paths import file_of
 from .sketch import Sketch
@@ -99,7 +99,7 @@ def check_unchanged(path: str, content: str) -> None:
     key = hash((path, content))
     if key in _indexed and (now := hash(stamp(file_of(path)))) != _indexed[key]:
         if audio.inspect(path).content != content:
-            raise UserError(f"{path} was replaced while it was in use. Repeat the command.")
+            raise ReplacedError(path)
         _indexed[key] = now
 
 

@@ -70,7 +70,7 @@ def write_manifest(corpus: Corpus, path: Path) -> None:
     stated = {"name": corpus.name, "official": corpus.official, "excluded": corpus.excluded}
     write_json(_sidecar_path(path), stated | {"notes": corpus.notes, "columns": corpus.declined})
     with atomic(path) as scratch:
-        table.select(c.name for c in table if c.null_count() < len(table)).write_csv(scratch)
+        table.select(c.name for c in table if c.count() or not len(table)).write_csv(scratch)
 
 
 def _sidecar_path(manifest: Path) -> Path:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
+import xxhash
 
 from ..._utils.processes import Offloaded
 from ..audio import SAMPLE_RATE
@@ -47,7 +48,8 @@ class Windows:
     @classmethod
     def covering(cls, clips: pl.DataFrame, max_seconds: float) -> "Windows":
         """Cut every clip into equal windows that cover each sample once."""
-        return cls.clean(clips, cover(clips.with_row_index("clip"), max_seconds))
+        spans = clips["start_sample", "end_sample"].with_row_index("clip")
+        return cls.clean(clips, cover(spans, max_seconds))
 
     def with_copies(self, rows: np.ndarray, copies: "Copies") -> "Windows":
         """These windows, followed by every augmented copy of those in `rows`."""
@@ -177,6 +179,7 @@ def holding(waves: Sequence[np.ndarray]) -> pl.DataFrame:
         {
             "id": [f"wave {number + 1}" for number in range(len(waves))],
             WAVE: pl.Series(waves, dtype=pl.Object),
+            "content": [xxhash.xxh3_128_hexdigest(wave.tobytes()) for wave in waves],
             "start_sample": [0] * len(waves),
             "end_sample": list(map(len, waves)),
         }

@@ -16,6 +16,7 @@ from helpers import DEMO, write_audio, write_rows
 from pyannote.database.util import load_rttm
 from pyannote.metrics.diarization import DiarizationErrorRate
 from scipy.special import softmax
+from tiny_models import save_tiny
 
 from lidbench import UserError
 from lidbench.bench import embeddings, fuse, import_scores, load_run, predict, results, run
@@ -25,7 +26,9 @@ from lidbench.bench.prediction.model import Model
 from lidbench.bench.prediction.rejection import Familiarity
 from lidbench.tasks import audio
 from lidbench.tasks.manifest.reader import read_manifest
+from lidbench.tasks.protocol.windows import holding
 from lidbench.upstreams import load
+from lidbench.upstreams.fast.onednn import has_bf16
 
 CLIPS = pl.read_csv(DEMO / "manifest.csv").with_columns(path=f"{DEMO}/" + pl.col("path"))
 KNOWN = ["eng", "fra", "ita", "spa"]
@@ -120,6 +123,7 @@ def test_the_stated_share_of_dev_is_unknown(folder):
     def share(**options):
         return np.mean([each["status"] == "unknown" for each in predict(folder, dev, **options)])
 
+    assert share(languages="en,fr", reject=0.5) == share(reject=0.5)
     assert share(reject=0) == 0 and share() <= 0.05 and 0.3 <= share(reject=0.5) <= 0.55
 
 
@@ -131,7 +135,7 @@ def test_familiarity_finds_a_new_language_that_is_sure_of_itself():
     scores = profiles[truth] + random.normal(size=(600, 12))
     new = 8 * np.eye(12)[0] + random.normal(size=(300, 12))
     familiarity = Familiarity(scores[:300], truth[:300])
-    rules = (lambda x: familiarity(x, x.argmax(axis=1)), lambda x: softmax(x, axis=1).max(axis=1))
+    rules = (familiarity, lambda x: softmax(x, axis=1).max(axis=1))
     ours, top = (np.mean(rule(new) < np.quantile(rule(scores[300:]), 0.05)) for rule in rules)
     assert ours > 0.4 and top < 0.05
 
@@ -248,11 +252,37 @@ def test_the_csv_mixes_no_runs_overwrites_nothing_and_holds_no_formula(folder):
     assert Path("mine.csv").read_bytes() == before
 
 
+def test_what_the_user_wrote_into_the_csv_stays(folder, recordings):
+    first = predict(folder, recordings, out="lists/out.csv")
+    rows = [row | {"id": "mine", "text": "mine"} for row in read_rows("lists/out.csv")]
+    rows[0]["language"], rows[1]["language"], rows[2]["status"] = "deu", "eng", "checked"
+    rows.insert(0, dict.fromkeys(rows[0], "") | {"path": "a.wav", "start": "0:05"})
+    write_rows(Path("lists/out.csv"), rows)
+    again = predict(folder, Path(recordings).absolute(), out="lists/out.csv")
+    assert [each["language"] for each in again] == [each["language"] for each in first]
+    predict(folder, shutil.copy("in/3.opus", "copy.opus"), out="lists/out.csv")
+    *kept, copy = read_rows("lists/out.csv")
+    assert [{k: v for k, v in row.items() if v} for row in kept] == [
+        {k: v for k, v in row.items() if v} for row in rows
+    ]
+    assert (copy["language"], Path("lists", copy["path"]).is_file()) == ("spa", True)
+
+
+def test_long_silence_does_not_outvote_the_speech(folder):
+    model, faint = load_run(folder), np.tile(HISS / 50, 12)
+    speech = [np.concatenate(list(map(audio.read, paths(name))))[:160_000] for name in KNOWN[1:]]
+    waves = [np.concatenate([faint, own, faint, own]) for own in speech]
+    assert [verdict["language"] for verdict in model.batch(waves, 16_000)] == KNOWN[1:]
+    assert {each["language"] for each in model._system.predict(holding(waves))} != {*KNOWN[1:]}
+    (found,) = predict(folder, write_audio(Path("a.wav"), waves[0][: 27 * 16_000]), 0.2)
+    assert [found["timeline"][n]["status"] == "no_speech" for n in (50, 125)] == [True, False]
+
+
 def test_a_manifest_needs_only_paths_and_gives_spans(folder, capsys):
     first, second = (audio.read(paths(name)[0])[:24_000] for name in ("fra", "spa"))
     write_audio(Path("corpus/two.wav"), np.concatenate([first, second]))
-    spans = "two.wav;0;1,5\ntwo.wav;1,5;3\ntwo.wav;7;9\nno.wav;0;1\n"
-    Path("corpus/list.csv").write_text(f"My clips\n\nFile;Start;End\n{spans}")
+    spans = "two.wav;0;1,5;a\ntwo.wav;1,5;3\ntwo.wav;7;9\nno.wav;0;1\n"
+    Path("corpus/list.csv").write_text(f"My clips\n\nFile;Start;End;clip\n{spans}")
     found = predict(folder, "corpus/list.csv")
     assert [each["language"] for each in found] == ["fra", "spa", None, None]
     assert (found[1]["start"], found[1]["end"]) == (1.5, 3)
@@ -278,6 +308,9 @@ def test_planted_wrong_labels_come_first_and_stay_out_of_the_confident_manifest(
         if number not in (0, 7) and max(each["probabilities"].values()) >= 0.6
     ]
     assert sure.clips["path", "language", "speaker"].rows() == expected
+    assert {row["language"] for row in read_rows("doubts.csv")} == {"Italian", "en"}
+    with pytest.raises(UserError, match="would overwrite m"):
+        predict(folder, "hiss.wav", confident="m.csv")
     assert rows[8]["path"] in sure.clips["path"] and "Model-labelled" in sure.notes[0]
 
 
@@ -393,3 +426,13 @@ def test_results_has_every_setting_seed_and_folder(toy):
     assert table["system"].nunique() == 2 and fused["run_dir"] in table.index
     with pytest.raises(UserError, match="No finished run"):
         results(toy.parent)
+
+
+def test_a_run_made_in_bf16_predicts_in_fp32_on_request(toy, tmp_path):
+    if not has_bf16(torch.device("cpu")):
+        pytest.skip("this CPU has no bf16")
+    keys = {"data": toy, "upstream": save_tiny(tmp_path / "m"), "train": {"epochs": 1}}
+    made = run(**keys, head="mhfa", precision="bf16")["run_dir"]
+    systems = [load_run(made, **more)._system for more in ({}, {"precision": "FP32"})]
+    formats = [(each.upstream.precision, each.model.head_precision) for each in systems]
+    assert formats == [("bf16", "bf16"), ("fp32", "fp32")]

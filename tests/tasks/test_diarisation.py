@@ -15,7 +15,7 @@ from lidbench.tasks import audio
 from lidbench.tasks.manifest.reader import read_manifest
 from lidbench.tasks.metrics.diarisation import diarisation_error, pooled
 from lidbench.tasks.protocol.windows import holding
-from lidbench.tasks.rttm import Turn, read_rttm, recording_names, write_rttm
+from lidbench.tasks.rttm import Recording, Turn, read_rttm, recording_names, write_rttm
 from lidbench.tasks.vocals.presence import have_voices
 
 
@@ -45,12 +45,12 @@ def test_the_errors_are_pyannotes():
 
 
 def test_rttm_is_read_as_people_write_it():
-    write_rttm(path := Path("a.rttm"), {"talk": [Turn(0.5, 2, "Swiss German")]})
-    assert read_rttm(path) == {"talk": [Turn(0.5, 2, "Swiss_German")]}
+    write_rttm(path := Path("a.rttm"), {Recording("talk", "2"): [Turn(0.5, 2, "Swiss German")]})
+    assert read_rttm(path) == {("talk", n): [Turn(0.5, 2, "Swiss_German")] for n in (None, "2")}
     lines = ";; a note\r\n\r\nSPEAKER talk 1 0 9 <NA> <NA> anna\r\n"
     lines += "language\ttalk\t1\t0,5\t1,5\t<NA>\t<NA>\tL1\r\n"
     path.write_text(lines, encoding="utf-8-sig")
-    assert read_rttm(path) == {"talk": [Turn(0.5, 2, "L1")]}
+    assert read_rttm(path)["talk", None] == [Turn(0.5, 2, "L1")]
     for line in ("my talk 1 0 9 <NA> <NA> de", "talk 1 0 -9 <NA> <NA> de", "talk 1 0 9 de"):
         path.write_text(f"\nSPEAKER {line}")
         with pytest.raises(UserError, match="line 2 is no turn"):
@@ -58,9 +58,9 @@ def test_rttm_is_read_as_people_write_it():
 
 
 def test_recordings_that_share_a_stem_keep_different_names():
-    assert [*recording_names(["/x/a b.wav", "/y/c.wav#channel=1"]).values()] == ["a_b", "c-1"]
-    names = recording_names(["/x/1/a.wav", "/x/2/a.wav", "/x/2/a.mp3"])
-    assert [*names.values()] == ["1/a.wav", "2/a.wav", "2/a.mp3"]
+    paths = ["/x/a b.wav", "/x/c.wav#channel=1", "/x/1/a.wav", "/x/2/a.wav", "/x/2/a.mp3"]
+    names, channels = zip(*recording_names(paths).values(), strict=True)
+    assert names == ("a_b", "c", "1/a.wav", "2/a.wav", "2/a.mp3") and channels[:2] == (None, "2")
 
 
 @pytest.mark.parametrize("kind", ["silence", "noise", "hum", "chords"])
