@@ -63,15 +63,7 @@ class Curve:
 
     @property
     def chosen(self) -> Stop | None:
-        """The one with the lowest dev loss, if the losses compare and are of new voices."""
-        data = [stop.runs[0].result["data"] for stop in self.stops]
-        losses = [dev_loss(stop.runs) for stop in self.stops]
-        is_fair = len(set(map(replicates_key, data))) == 1 and all(map(math.isfinite, losses))
-        if not is_fair or any(map(chooses_on_heard_voices, data)):
-            return None
-        # Within a row the choice has been made, and it also weighs the number of seeds.
-        made = [stop for stop in self.stops if stop.runs is stop.row.runs]
-        return made[0] if len(made) == 1 else self.stops[losses.index(min(losses))]
+        return dev_choice(self.stops)
 
 
 @dataclass(frozen=True)
@@ -98,6 +90,21 @@ def sweeps(benchmark: Benchmark, board: Board) -> list[Sweep]:
         stops = (stops_in(row, key, defaults.get((*parts_of(row), key))) for row in rows)
         found.append(_sweep(key, list(chain(*stops))))
     return [sweep for sweep in found if sweep.curves]
+
+
+def dev_choice(stops: Sequence[Stop]) -> Stop | None:
+    """The lowest dev loss among those that are of new voices, if there are two and they compare."""
+    fair = [
+        stop
+        for stop in stops
+        if math.isfinite(dev_loss(stop.runs))
+        and not chooses_on_heard_voices(stop.runs[0].result["data"])
+    ]
+    if not fair[1:] or len({replicates_key(stop.runs[0].result["data"]) for stop in fair}) > 1:
+        return None
+    # Within a row the choice has been made, and it also weighs the number of seeds.
+    made = [stop for stop in fair if stop.runs is stop.row.runs]
+    return min(made or fair, key=lambda stop: dev_loss(stop.runs))
 
 
 def ordered(values: Iterable[str]) -> list[dict[str, float]]:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-import numpy as np
-
 from ...tasks.metrics import metric_named, statistics
 from ..record import storage
 from ..record.identity import is_upstream_option
@@ -106,19 +104,6 @@ def readings(
                 read = (_read(line, stop, ranking, metric) for line in own for stop in line.stops)
                 found += filter(None, read)
     return found
-
-
-def best(rivals: Sequence[Reading]) -> list[Reading]:
-    """Of one place: those that no other is shown to beat, by a ranking's test. None if untested."""
-    estimates = [each.estimate for each in rivals if each.estimate]
-    has_few = any(not each.ranking or each.ranking.summary["too_few"] for each in rivals)
-    if has_few or len(estimates) < max(2, len(rivals)):
-        return []
-    sign = -1 if rivals[0].higher_is_better else 1
-    order = np.argsort([sign * each.value for each in rivals], kind="stable")
-    tests = statistics.differences([estimates[number] for number in order], is_corrected=True)
-    ranges = statistics.rank_ranges(tests.p)
-    return [rivals[number] for number, (first, _) in zip(order, ranges, strict=True) if first == 1]
 
 
 def setting(row: Row, key: str) -> str | None:

@@ -7,6 +7,7 @@ from ... import UserError
 from ..comparison.curves import ordered
 from ..comparison.ranking import Scored
 from ..comparison.readings import Reading
+from ..comparison.rivals import alternatives, dev_choices
 from ..comparison.rows import grouped
 from . import axes, captions, wording
 from .captions import Spread
@@ -46,19 +47,28 @@ def against(
         return -len(by_label[label]), shortfall * is_cost, label
 
     by_label = {label: by_label[label] for label in sorted(by_label, key=order)}
+    key = None if is_cost else x
+    groups = alternatives(drawn, key)
+    chosen = dev_choices(groups)
     series = [
-        Series(label, None, sorted(_point(axis.places[each], each, spread) for each in own))
+        Series(
+            label,
+            None,
+            sorted(_point(axis.places[each], each, spread) for each in own),
+            next((axis.places[each] for each in own if each in chosen), None),
+        )
         for label, own in by_label.items()
     ]
     heading = wording.heading(metrics[0])
     title = captions.title(heading, drawn, f"against {x}")
     sentences = [captions.spread_sentence(drawn, spread, is_drawn=True)]
+    sentences += captions.choice_sentences(groups, key, "A ring")
     sentences += captions.cautions(drawn)
     if lacking := len({each.stop.row for each in readings}) - len({r.stop.row for r in drawn}):
         sentences.append(f"Left out for want of a count: {wording.counted(lacking, 'row')}.")
     plot = Plot(x, title, " ".join(sentences), axis.label, heading, axis.ticks, series, **axis.kind)
     return plot, [
-        captions.record(each) | {"x": axis.numbers[each]}
+        captions.record(each) | {"x": axis.numbers[each], "dev_choice": each in chosen}
         for own in by_label.values()
         for each in sorted(own, key=axis.places.__getitem__)
     ]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ..comparison.curves import ordered
 from ..comparison.naming import Name
 from ..comparison.readings import DEV, UNSET, Reading, shared_title
+from ..comparison.rivals import dev_choices
 from ..comparison.rows import grouped
 from . import wording
 
@@ -83,6 +84,20 @@ def spread_sentence(readings: Sequence[Reading], spread: Spread, is_drawn: bool)
         return "One seed each." if counts == [1] else f"Mean of {seeds} seeds."
     alone = "; a score without one has one seed" * (counts[0] == 1)
     return f"Mean ± standard deviation over {seeds} seeds{alone}."
+
+
+def choice_sentences(groups: Sequence[Sequence[Reading]], key: str | None, mark: str) -> list[str]:
+    """Of `rivals.alternatives`, in which `mark` shows dev's choice."""
+    among = f"values of {key}" if key else "settings of one front-end"
+    sentences, chosen = [], dev_choices(groups)
+    if chosen:
+        sentences.append(f"{mark} marks dev's choice (lowest loss) among the {among} shown.")
+    if len(chosen) < len(groups):
+        where = "Where none is marked, no" if chosen else "No"
+        sentences.append(f"{where} loss on new voices compares the {among}, so dev cannot choose.")
+    if any(each.ranking for own in groups for each in own):
+        sentences.append("To take the best of them by these scores would be to choose on test.")
+    return sentences
 
 
 def cautions(readings: Sequence[Reading]) -> Iterator[str]:

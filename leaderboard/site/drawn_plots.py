@@ -97,7 +97,7 @@ def _draw_series(canvas: Canvas, chart: Plot, looks: dict[int, int], is_down: bo
     for number, series in enumerate(chart.series):
         look = _keywords(looks.get(number), chart, canvas.size_pt)
         x, value, low, high = np.array(series.points).T
-        is_apart = np.isin(x, chart.apart)
+        is_apart, is_ringed = np.isin(x, chart.apart), x == series.ring
         x = x + shifts.get(number, 0) + is_apart * _shift_apart(chart, number)
         unjoined: dict[str, Any] = {**look, "ls": ""}
         for part, own in (~is_apart, look), (is_apart, unjoined):
@@ -116,8 +116,9 @@ def _draw_series(canvas: Canvas, chart: Plot, looks: dict[int, int], is_down: bo
             whiskers = x[~has_band], low[~has_band], high[~has_band]
             draw = axes.hlines if is_down else axes.vlines
             draw(*whiskers, color=look["color"], linewidth=1, alpha=0.6)
-        if (ring := x == series.ring).any():
-            axes.plot(x[ring], value[ring], "o", c=look["color"], markersize=11, fillstyle="none")
+        if is_ringed.any():
+            at = (value[is_ringed], x[is_ringed]) if is_down else (x[is_ringed], value[is_ringed])
+            axes.plot(*at, "o", c=look["color"], markersize=11, fillstyle="none")
     if unnamed := len(chart.series) - len(looks):
         legend.append((f"{unnamed:,} more, not named here", _keywords(None, chart, canvas.size_pt)))
     return legend if chart.series[1:] or chart.series[0].label else []

@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...tasks.metrics.statistics import ALPHA
-from ..comparison.readings import Place, Reading, best
+from ..comparison.readings import Place, Reading
+from ..comparison.rivals import alternatives, best, dev_choices
 from ..comparison.rows import grouped
 from ..typesetting.tables import Cell, Heading, Table
 from . import captions, marks, wording
 from .captions import Spread
 
 _OF_THE_CHOICE = ("at_edge", "second_choice")
+_DEV_CHOICE = "•"
 
 
 class _Column(NamedTuple):
@@ -46,6 +48,7 @@ class SideBySide:
             which = wording.listed([wording.metric(name).label for name in lower])
             caption.append(f"Lower is better{f' for {which}' * self._varies('metric')}.")
         what = "Scores" if self._varies("metric") else wording.heading(place.metric)
+        choices = captions.choice_sentences(self._alternatives, self.key, _DEV_CHOICE)
         return Table(
             captions.title(what, self.readings, f"by {self.key}" * bool(self.key)),
             " ".join(filter(None, caption)),
@@ -53,7 +56,7 @@ class SideBySide:
             [Heading(self.key or "System"), *self._headings.values()],
             body,
             foot,
-            [*self._untested(), *captions.cautions(self.readings), *legend.lines],
+            [*self._untested(), *choices, *captions.cautions(self.readings), *legend.lines],
         )
 
     def records(self) -> list[dict[str, Any]]:
@@ -61,14 +64,15 @@ class SideBySide:
         return [
             {"row": name, "column": str(self._headings[column])}
             | captions.record(own[column])
-            | {"best": own[column] in self._best, **self._flags[own[column]]}
+            | {"best": own[column] in self._best, "dev_choice": own[column] in self._dev_choices}
+            | self._flags[own[column]]
             for name, own in self._rows.items()
             for column in self._columns
             if column in own
         ]
 
     def csv_rows(self) -> list[dict[str, Any]]:
-        fields = ("value", "sd", "low", "high", "seeds", "best")
+        fields = ("value", "sd", "low", "high", "seeds", "best", "dev_choice")
         blank = {
             f"{heading}.{field}": None for heading in self._headings.values() for field in fields
         }
@@ -113,6 +117,14 @@ class SideBySide:
         return {each for own in self._columns.values() for each in best(own)}
 
     @cached_property
+    def _alternatives(self) -> list[list[Reading]]:
+        return alternatives(self.readings, self.key)
+
+    @cached_property
+    def _dev_choices(self) -> set[Reading]:
+        return dev_choices(self._alternatives)
+
+    @cached_property
     def _headings(self) -> dict[_Column, Heading]:
         """The last thing that varies heads a column, and the others its group."""
         tasks = captions.task_names(self.readings)
@@ -144,6 +156,7 @@ class SideBySide:
         """A mark that all of its cells have follows its name."""
         fields = [mark.field for mark in marks.MARKS]
         shared = {field: all(self._flags[each][field] for each in own.values()) for field in fields}
+        is_chosen = self._dev_choices.issuperset(own.values())
 
         def cell(reading: Reading | None) -> Cell:
             if not reading:
@@ -155,11 +168,14 @@ class SideBySide:
             elif self.spread == "seeds" and reading.deviation is not None:
                 spread = f"± {wording.number(reading.deviation, metric)}"
             symbols = legend.symbols({field: rest[field] > shared[field] for field in fields})
+            if reading in self._dev_choices and not is_chosen:
+                symbols += _DEV_CHOICE
             return Cell(
                 wording.number(reading.value, metric), reading in self._best, spread, symbols
             )
 
-        return [Cell(name, marks=legend.symbols(shared)), *map(cell, map(own.get, self._columns))]
+        after_name = legend.symbols(shared) + _DEV_CHOICE * is_chosen
+        return [Cell(name, marks=after_name), *map(cell, map(own.get, self._columns))]
 
     @cached_property
     def _baselines(self) -> dict[str, dict[Place, float]]:

@@ -109,7 +109,9 @@ def test_a_line_is_the_seeds_mean_and_does_not_reach_a_word(swept, canvases, tmp
         for own in results
     ]
     axes = canvases[0][0].axes
-    line, word = axes.lines
+    line, word, ring = axes.lines
+    assert ring.get_xydata().tolist() == word.get_xydata().tolist()
+    assert [p["at"] for p in points if p["dev_choice"]] == ["weighted"]
     assert [*line.get_ydata(), *word.get_ydata()] == pytest.approx(
         list(map(statistics.mean, scores))
     )

@@ -191,6 +191,35 @@ def test_a_selections_trials_are_rows_and_share_no_cell_with_plain_runs(tmp_path
     assert len(cells(tmp_path, rows="layers")) == 3
 
 
+@pytest.fixture(scope="module")
+def selected(tmp_path_factory):
+    """Dev chooses layer 1 and test would choose 0; and the runs by layer."""
+    folder, candidates = tmp_path_factory.mktemp("selected"), [f"layers={n}" for n in "012"]
+    return folder, {
+        layers: make_run(
+            folder, "a", {"test": test, "dev": dev}, layers=layers, candidates=candidates
+        )
+        for layers, test, dev in (("0", 3, 1), ("1", 1, 3), ("2", 2, 2))
+    }
+
+
+def marked(made, field):
+    return [cell["row"] for cell in made["cells"] if cell[field]]
+
+
+def test_devs_choice_is_marked_beside_the_best_on_test(selected, swept, tmp_path):
+    made = table(selected[0], rows="layers")
+    assert (marked(made, "best"), marked(made, "dev_choice")) == (["0"], ["1"])
+    assert "| 1 • |" in made["markdown"] and "choose on test" in made["markdown"]
+    assert marked(table(swept[0]), "dev_choice") == ["a layers=10", "b layers=2"]
+    assert not table(swept[0], rows="upstream")["notes"]
+    for layers in "12":
+        facts = {"data.splits.dev.speakers_seen_in_train": 30}
+        make_run(tmp_path, "a", {"test": 2, "dev": int(layers)}, layers=layers, facts=facts)
+    made = table(tmp_path, rows="layers")
+    assert not marked(made, "dev_choice") and "dev cannot choose" in made["markdown"]
+
+
 def test_training_sets_are_columns_or_rows(tmp_path):
     runs = {}
     for minutes in 60, 10:
