@@ -15,14 +15,23 @@ from ..._utils.progress import say_once
 from ..record.layout import RESULT_FILE
 from ..record.schema import Result, flat_config
 from ..record.storage import read_result
-from .naming import RATES, Name, alone, as_fused, marks, selection, system_name, value_text
+from .naming import (
+    RATES,
+    Name,
+    alone,
+    as_fused,
+    canonical,
+    marks,
+    selection,
+    system_name,
+    value_text,
+)
 from .paths import corpus_name
 from .rows import Row, dev_loss, to_rows
 from .runs import Run, read_members, run_folders
 
 RUNS = Path("runs")
 _WITHIN_A_ROW = ("seed", *RATES)
-_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
 _LISTED = 20
 
 Left = set[tuple[str, str]]
@@ -136,7 +145,7 @@ def _has_mark(row: Row, mark: str) -> bool:
 def _left_of(asked: _Typed, name: Name, result: Result) -> Left | None:
     """None unless all that was typed is true of this system, by its name or by default."""
     values = _values(result) | {key: [value] for key, value in name.settings.items()}
-    if _plain(asked.title) != _plain(name.title) or not _agrees(asked.settings, values):
+    if canonical(asked.title) != canonical(name.title) or not _agrees(asked.settings, values):
         return None
     typed = {"id", *(_known_as(key, values) for key in asked.settings)}
     return {(key, value) for key, value in name.settings.items() if key not in typed}
@@ -176,11 +185,11 @@ def _values(result: Result) -> dict[str, list[Any]]:
 def _agrees(settings: dict[str, str], values: dict[str, list[Any]]) -> bool:
     def spellings(key: str) -> Iterator[Any]:
         for text in map(value_text, values.get(_known_as(key, values) or key, [None])):
-            yield _plain(text)
-            yield from [_plain(Path(text).name)] if text.startswith("/") else []
+            yield canonical(text)
+            yield from [canonical(Path(text).name)] if text.startswith("/") else []
 
     return all(
-        {_plain(text), _plain(os.path.abspath(text))} & set(spellings(key))  # noqa: PTH100
+        {canonical(text), canonical(os.path.abspath(text))} & set(spellings(key))  # noqa: PTH100
         for key, text in settings.items()
     )
 
@@ -193,17 +202,6 @@ def _known_as(typed: str, keys: Any) -> str | None:
 
 def _key(text: str) -> str:
     return text.lower().replace("-", "_")
-
-
-def _plain(text: str) -> frozenset[Any]:
-    """The same for other letter case, spacing, order within a list, and spellings of a number."""
-
-    def item(word: str) -> Any:
-        with suppress(ValueError):
-            return repr(float(word))
-        return _SWITCHES.get(word, word)
-
-    return frozenset(map(item, "".join(text.casefold().split()).split(",")))
 
 
 def distinct_names(rows: Sequence[Row]) -> list[str]:

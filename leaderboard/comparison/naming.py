@@ -6,7 +6,8 @@ It follows from the run alone, so it stays the same whatever else is on the boar
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _LAST = ("dev", "select")
 # A table's title gives the first two, dev chooses the rates, and the feed changes nothing.
 _UNNAMED = ("task", "mono", *RATES, "feed", "name")
 _LISTED_UPSTREAMS = 3
+_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
 
 
 class Name(NamedTuple):
@@ -39,6 +41,21 @@ class Name(NamedTuple):
 
     def adding(self, settings: Mapping[str, str]) -> "Name":
         return self._replace(settings={**self.settings, **settings})
+
+    def among(self, key: str, values: Collection[str]) -> "Name":
+        """With only these values of a key that dev chooses. One value is no selection."""
+        listed, settings = _in_order(tuple(values)), dict(self.settings)
+        selected = [
+            own for own in settings.pop("select", "").split(",") if own != key or listed[1:]
+        ]
+        if key != "upstream":
+            settings[key] = ",".join(listed)
+        if any(selected):
+            settings["select"] = ",".join(selected)
+        title = _abridged(listed) if key == "upstream" else self.title
+        return self._replace(
+            title=title, settings={k: settings[k] for k in sorted(settings, key=_place)}
+        )
 
 
 def system_name(result: Result) -> Name:
@@ -193,6 +210,17 @@ def setting_text(value: Any) -> str:
 def value_text(value: Any) -> str:
     """The same in a name, where 3.0 is 3."""
     return setting_text(value).removesuffix(".0" if isinstance(value, float) else "")
+
+
+def canonical(text: str) -> frozenset[str]:
+    """The same for other letter case, spacing, order within a list, and spellings of a number."""
+
+    def item(word: str) -> str:
+        with suppress(ValueError):
+            return repr(float(word))
+        return _SWITCHES.get(word, word)
+
+    return frozenset(map(item, "".join(text.casefold().split()).split(",")))
 
 
 def _items(value: Any) -> list[Any]:

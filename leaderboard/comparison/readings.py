@@ -16,7 +16,7 @@ from .curves import BUDGET_KEYS, Stop, other_settings, parts_of, stops_in
 from .estimates import Interval, estimate_of, estimate_over, held_out, interval_of
 from .naming import Name, value_text
 from .paths import corpus_name, file_name
-from .ranking import Entry, Ranking
+from .ranking import Ranking, Scored
 from .rows import Row, grouped
 from .runs import Run
 
@@ -56,8 +56,9 @@ class Reading:
         return stdev(self.by_seed) if self.by_seed[1:] else None
 
     @property
-    def entry(self) -> Entry | None:
-        return self.ranking.by_row.get(self.stop.row) if self.ranking else None
+    def scored(self) -> Scored | None:
+        """Its row on its test split."""
+        return Scored(self.stop.row, self.ranking.key) if self.ranking else None
 
     @property
     def higher_is_better(self) -> bool:

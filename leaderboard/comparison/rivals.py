@@ -27,7 +27,7 @@ def alternatives(readings: Sequence[Reading], key: str | None) -> list[list[Read
     """The groups in which a choice is dev's to make, each of one place.
 
     They are a system's values of the key, or without a key a front-end's settings. Upstreams are
-    what the test is for, unless they form a series, as the checkpoints of one training do.
+    what the test is for, unless they were selected among or form a series, as checkpoints do.
     """
 
     def group(reading: Reading) -> Hashable:
@@ -37,7 +37,9 @@ def alternatives(readings: Sequence[Reading], key: str | None) -> list[list[Read
         return []
     if key == "upstream":
         series = max(ordered(each.stop.value for each in readings), key=len, default={})
-        readings = [each for each in readings if each.stop.value in series]
+        readings = [
+            each for each in readings if each.stop.value in series or key in each.stop.row.chosen
+        ]
     unfused = (each for each in readings if not each.stop.row.is_fused)
     return [own for own in grouped(unfused, group).values() if own[1:]]
 

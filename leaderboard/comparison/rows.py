@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -41,6 +40,8 @@ class Row:
     """It has an `id` only if another row of its task and training set has the same name."""
     all_runs: list[Run]
     """Repeats included, from the oldest."""
+    tried: list[dict[str, str]]
+    """For each of `trials`, its value of each key of `select=` and of each swept rate."""
 
     @property
     def runs(self) -> list[Run]:
@@ -53,11 +54,6 @@ class Row:
     @property
     def settings(self) -> dict[str, Any]:
         return self.result["system"]["settings"]
-
-    @cached_property
-    def tried(self) -> list[dict[str, str]]:
-        """For each of `trials`, its value of each key of `select=` and of each swept rate."""
-        return choices.tried_values([runs[0].result for runs in self.trials])
 
     @property
     def chosen(self) -> dict[str, str]:
@@ -114,18 +110,42 @@ def to_rows(runs: Sequence[Run]) -> list[Row]:
 
     rows = []
     for key, alike in sorted(grouped(runs, lambda run: (identities[run], variants[run])).items()):
-        tried = sorted(grouped(alike, _choice).items(), key=lambda item: (_merit(item[1]), item[0]))
-        scored = {
-            split: _one_per_seed([run for run in own if split in run.splits])
-            for _, own in reversed(tried)
-            for split in dict.fromkeys(split for run in own for split in run.splits)
-        }
-        trials = [_one_per_seed(own) for _, own in tried]
+        by_choice = grouped(alike, _choice)
+        ranked = [by_choice[c] for c in sorted(by_choice, key=lambda c: (_merit(by_choice[c]), c))]
+        trials = list(map(_one_per_seed, ranked))
+        tried = choices.tried_values([seeds[0].result for seeds in trials])
         # `dev=given` goes unsaid if the default led to this very system.
         names = (run_name(described[run].result, described[run].members) for run in alike)
         name = min(names, key=lambda name: len(str(name)))
-        rows.append(Row(digest(key), trials, scored, front_ends[trials[0][0]], name, alike))
-    return _marked(rows)
+        front_end = front_ends[trials[0][0]]
+        rows.append(Row(digest(key), trials, _scored(ranked), front_end, name, alike, tried))
+    return with_ids(rows)
+
+
+def narrowed(row: Row, key: str, values: Collection[str]) -> Row:
+    """As if only these of its values had been tried for a selected key or a swept rate."""
+    kept = [number for number, own in enumerate(row.tried) if own.get(key) in values]
+    if len(kept) == len(row.tried):
+        return row
+    by_choice = grouped(row.all_runs, _choice)
+    ranked = [by_choice[_choice(row.trials[number][0])] for number in kept]
+    return replace(
+        row,
+        trials=[row.trials[number] for number in kept],
+        scored=_scored(ranked),
+        name=row.name.among(key, values),
+        all_runs=[run for run in row.all_runs if any(run in own for own in ranked)],
+        tried=[row.tried[number] for number in kept],
+    )
+
+
+def _scored(ranked: list[list[Run]]) -> dict[SplitKey, list[Run]]:
+    """From all the runs of each choice, the chosen one first."""
+    return {
+        split: _one_per_seed([run for run in own if split in run.splits])
+        for own in reversed(ranked)
+        for split in dict.fromkeys(split for run in own for split in run.splits)
+    }
 
 
 def _merit(tried: list[Run]) -> tuple:
@@ -135,7 +155,7 @@ def _merit(tried: list[Run]) -> tuple:
     return cautions, -len(seeds), dev_loss(seeds)
 
 
-def _marked(rows: list[Row]) -> list[Row]:
+def with_ids(rows: list[Row]) -> list[Row]:
     """Two checkpoints, or two plugins in different folders, may still go by one name."""
     marked = {}
     for namesakes in grouped(rows, lambda r: (benchmark_key(r.result), str(r.name))).values():

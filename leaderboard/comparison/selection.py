@@ -8,9 +8,9 @@ from ...tasks.metrics import METRICS
 from ..record.schema import flat_config
 from .board import Benchmark, Board
 from .curves import BUDGET_KEYS
-from .naming import RATES
+from .naming import RATES, canonical
 from .readings import DEV, SEED, UNSET, Line, Reading, lines, readings, setting
-from .rows import Row
+from .rows import Row, narrowed, with_ids
 
 # They say where a run ran or what it was tested on, so the runs of one row may differ in them.
 _NOT_OF_A_SYSTEM = (
@@ -80,14 +80,29 @@ def _kept(board: Board, only: Mapping[str, Sequence[str]]) -> dict[Benchmark, li
     for key, wanted in only.items():
         if key not in (known := _keys(rows) - {SEED}):
             raise UserError.unknown("key for --only", key, known)
-        values = {row: setting(row, key) or UNSET for own in rows.values() for row in own}
-        for value in set(wanted) - set(values.values()):
-            have = some(sorted(set(values.values())))
-            raise UserError(f"No row has {key}={value}. Choose from: {have}.")
-        rows = {each: [row for row in own if values[row] in wanted] for each, own in rows.items()}
+        have = {value for own in rows.values() for row in own for value in _values(row, key)}
+        for value in wanted:
+            if canonical(value) not in map(canonical, have):
+                raise UserError(f"No row has {key}={value}. Choose from: {some(sorted(have))}.")
+        matches = {value for value in have if canonical(value) in map(canonical, wanted)}
+        rows = {each: _having(own, key, matches) for each, own in rows.items()}
     if not any(rows.values()):
         raise UserError("These runs are all baselines. Add a folder with another system.")
     return {benchmark: own for benchmark, own in rows.items() if own}
+
+
+def _values(row: Row, key: str) -> set[str]:
+    """Those that dev chose among, or else its one value."""
+    return {own[key] for own in row.tried if key in own} or {setting(row, key) or UNSET}
+
+
+def _having(rows: Sequence[Row], key: str, values: set[str]) -> list[Row]:
+    """Dev chooses anew among the trials that are left."""
+    kept = []
+    for row in rows:
+        if own := _values(row, key) & values:
+            kept.append(narrowed(row, key, own) if any(key in each for each in row.tried) else row)
+    return with_ids(kept)
 
 
 def _refuse_missing(

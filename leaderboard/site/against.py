@@ -93,7 +93,7 @@ def _point(x: float, reading: Reading, spread: Spread) -> Point:
 def _cost_axis(readings: Sequence[Reading], name: str) -> _Axis:
     cost, counts = axes.COSTS[name], {}
     for each in readings:
-        scored = each.entry or Scored(each.stop.row, next(iter(each.stop.row.scored)))
+        scored = each.scored or Scored(each.stop.row, next(iter(each.stop.row.scored)))
         if (count := cost.of(scored)) is not None:
             counts[each] = count
     if not counts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..comparison.ranking import ZERO_SHOT, Entry
+from ..comparison.ranking import ZERO_SHOT, Scored
 from ..record.schema import chooses_on_heard_voices
 
 
@@ -13,12 +13,12 @@ class Mark(NamedTuple):
     symbol: str
     label: str
     meaning: str
-    find: Callable[[Entry], Any]
+    find: Callable[[Scored], Any]
     """True of a marked row; or a list, which says more."""
     is_caution: bool = True
 
 
-def _of_upstream(field: str) -> Callable[[Entry], bool]:
+def _of_upstream(field: str) -> Callable[[Scored], bool]:
     """A repeat of an older run may know what that did not record."""
     return lambda entry: any(
         result.get("upstream", {}).get(field)
@@ -32,13 +32,13 @@ def _fingerprint(result: Mapping[str, Any]) -> str | None:
     return result.get("upstream", {}).get("fingerprint")
 
 
-def takes_cautious_values(entry: Entry) -> bool:
+def takes_cautious_values(entry: Scored) -> bool:
     if "fusion" in entry.result:
         return entry.result["fusion"].get("has_equal_weights", False)
     return "training" in entry.result and entry.result["data"].get("lacks_new_voices", False)
 
 
-def _chose_on_heard_voices(entry: Entry) -> bool:
+def _chose_on_heard_voices(entry: Scored) -> bool:
     chooses = "training" in entry.result and not entry.row.is_fused
     is_heard = chooses_on_heard_voices(entry.result["data"])
     return chooses and is_heard and not takes_cautious_values(entry)
@@ -117,7 +117,7 @@ class Legend(NamedTuple):
         return [*(f"{mark.symbol} {mark.meaning}." for mark in self.drawn), *shared]
 
 
-def flags(entry: Entry) -> Flags:
+def flags(entry: Scored) -> Flags:
     return {mark.field: mark.find(entry) for mark in MARKS}
 
 

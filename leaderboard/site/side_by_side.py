@@ -204,7 +204,7 @@ class SideBySide:
 
 
 def _flags_of(reading: Reading, key: str | None) -> dict[str, bool]:
-    found = marks.flags(reading.entry) if reading.entry else {}
+    found = marks.flags(reading.scored) if reading.scored else {}
     is_trial = key in reading.stop.row.chosen
     return {
         mark.field: bool(found.get(mark.field)) and not (is_trial and mark.field in _OF_THE_CHOICE)

@@ -220,6 +220,24 @@ def test_devs_choice_is_marked_beside_the_best_on_test(selected, swept, tmp_path
     assert not marked(made, "dev_choice") and "dev cannot choose" in made["markdown"]
 
 
+def test_only_keeps_trials_that_dev_did_not_choose(selected, tmp_path):
+    folder, runs = selected
+    assert cells(folder, only={"layers": 0}) == {("a", "test"): stored(runs["0"])}
+    assert table(folder, only={"layers": 0})["caption"].count("with layers=0.") == 1
+    assert list(cells(folder, only={"layers": "0,2"}).values()) == [stored(runs["2"])]
+    assert cells(folder, rows="layers", only={"layers": "0,1"}) == {
+        (layers, "test"): stored(runs[layers]) for layers in "01"
+    }
+    runs = {
+        (name, lr): make_run(tmp_path, name, 3 if lr == best else 1, train={"lr": lr})
+        for name, best in (("a", 0.1), ("b", 0.01))
+        for lr in (0.1, 0.01)
+    }
+    assert cells(tmp_path, only={"train.lr": "1e-2"}) == {
+        (name, "test"): stored(runs[name, 0.01]) for name in "ab"
+    }
+
+
 def test_training_sets_are_columns_or_rows(tmp_path):
     runs = {}
     for minutes in 60, 10:
