@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,7 +28,7 @@ from .naming import (
     value_text,
 )
 from .paths import corpus_name
-from .rows import Row, dev_loss, to_rows
+from .rows import Row, dev_loss, grouped, to_rows
 from .runs import Run, read_members, run_folders
 
 RUNS = Path("runs")
@@ -205,18 +206,22 @@ def _key(text: str) -> str:
 
 
 def distinct_names(rows: Sequence[Row]) -> list[str]:
-    """Their names, with as much else as it takes."""
-    names = [row.name for row in rows]
-    for key in ("data", "task", "mono", "id"):
-        extras = [
-            marks(row.all_runs[0].folder, row.all_runs[0].result)[1]
-            if key == "id"
-            else value_text(_values(row.result).get(key, [None])[-1])
-            for row in rows
-        ]
-        longer = [name.adding({key: text}) for name, text in zip(names, extras, strict=True)]
-        names = longer if len(set(map(str, longer))) > len(set(map(str, names))) else names
-    return list(map(str, names))
+    """Their names, with as much else as it takes to find each among all of these rows.
+
+    A name leaves out its task's defaults, so it may also fit another task's row of that upstream.
+    """
+    names = {row: row.name for row in rows}
+    for key in ("data", "task", "mono"):
+        for alike in grouped(rows, lambda row: canonical(row.name.title)).values():
+            values = {row: value_text(_values(row.result).get(key, [None])[-1]) for row in alike}
+            if len(set(values.values())) > 1:
+                names |= {row: names[row].adding({key: values[row]}) for row in alike}
+    uses = Counter(map(str, names.values()))
+    for row, name in names.items():
+        if uses[str(name)] > 1:
+            oldest = row.all_runs[0]
+            names[row] = name.adding({"id": marks(oldest.folder, oldest.result)[1]})
+    return list(map(str, names.values()))
 
 
 def _unknown(typed: str, text: str, folder: Path, rows: Sequence[Row]) -> UserError:

@@ -80,10 +80,10 @@ def build_site(folders: Sequence[Path], out: Path, embed_audio: bool = False) ->
             folder.write(name, partial(str, text))
         published = yaml.safe_load((_HERE / "published.yaml").read_text(encoding="utf-8"))
         folder.write("published.html", partial(render, "published.html", sources=published))
+        write_pair_pages(folder, board)
         views, with_downloads = {}, partial(render, exports=list(exports))
         for benchmark in board.benchmarks:
             write_row_pages(folder, benchmark, embed_audio)
-            write_pair_pages(folder, benchmark)
             for ranking in chain(*benchmark.conditioned.values()):
                 page = partial(with_downloads, "ranking.html", benchmark=benchmark, ranking=ranking)
                 folder.write(f"ranking-{ranking.id}.html", page)

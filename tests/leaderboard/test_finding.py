@@ -66,8 +66,9 @@ def test_a_doubtful_name_lists_names_that_work():
     other = {"data.name": "radio", "data.splits.train.fingerprint": "r"}
     expected = {"a data=prompts": add("a"), "a data=radio": add("a", facts=other)}
     expected |= {"b layers=1": add("b", layers="1"), "b layers=2": add("b", layers="2")}
+    expected |= {"d task=lid": add("d"), "d head=linear task=slid": add("d", task="slid")}
     listed = []
-    for typed in ("a", "b"):
+    for typed in ("a", "b", "d head=linear"):
         with pytest.raises(UserError, match="fits several") as error:
             run_folder(typed)
         listed += map(str.strip, str(error.value).splitlines()[1:-1])

@@ -118,6 +118,15 @@ def test_a_long_ranking_states_its_limit_and_a_new_run_renews_the_page(tmp_path,
     assert list(map(len, figures_of(path)["pairs"])) == [1, 0]
 
 
+def test_the_command_finds_a_system_that_was_trained_on_two_corpora(tmp_path):
+    radio = {"data.name": "radio", "data.splits.train.fingerprint": "r"}
+    for name, facts in ("a", {}), ("b", {}), ("a", radio):
+        make_run(tmp_path / "runs", name, facts=facts)
+    rows = figures_of(pair_pages(tmp_path / "runs", tmp_path)["test"])["rows"]
+    told = compare(*(f"{tmp_path}/runs/{shlex.split(row['quoted'])[0]}" for row in rows))["test"]
+    assert [f"{100 * told[side]:.1f}" for side in "ab"] == [row["value"] for row in rows]
+
+
 def test_a_metric_with_no_test_has_no_comparison(tmp_path):
     for name in ("a", "b"):
         make_run(tmp_path / "runs", name, facts={"task.metrics": {"eer": "lower"}})
