@@ -52,7 +52,9 @@ def curve_charts(benchmark: Benchmark, board: Board, styles: dict[str, int]) -> 
         if sweep.key == BUDGET:
             name, title, x_label = "scale", "How much training data?", "Training audio (log scale)"
             unit, (place, ticks) = 60, axes.log_axis([60 * x for x in places], axes.TIME_TICKS)
-        for panel in _panels(benchmark, sweep):
+        panels, undrawn_splits = _panels(benchmark, sweep)
+        undrawn_keys = [other.key for other in found[_MAX_KEYS:]] if sweep is found[0] else []
+        for panel in panels:
             series = [
                 Series(
                     curve.label,
@@ -65,7 +67,7 @@ def curve_charts(benchmark: Benchmark, board: Board, styles: dict[str, int]) -> 
             yield Plot(
                 f"{name}-{panel.ranking.id if panel.ranking else 'dev'}",
                 f"{title} ({panel.label})",
-                _caption(panel, [other.key for other in found[_MAX_KEYS:]] * (sweep is found[0])),
+                _caption(panel, undrawn_keys, undrawn_splits),
                 *(x_label, wording.heading(metric), ticks, series, True),
                 has_bands=True,
                 part=name,
@@ -91,12 +93,13 @@ def curve_records(board: Board) -> list[dict[str, Any]]:
         }
         for benchmark in board.benchmarks
         for sweep in sweeps(benchmark, board)[:_MAX_KEYS]
-        for panel in _panels(benchmark, sweep)
+        for panel in _panels(benchmark, sweep)[0]
         for curve, readings in panel.readings
     ]
 
 
-def _panels(benchmark: Benchmark, sweep: Sweep) -> list[_Panel]:
+def _panels(benchmark: Benchmark, sweep: Sweep) -> tuple[list[_Panel], list[str]]:
+    """Those that are drawn, and the labels of the test splits that are not."""
     panels = []
     for ranking in (None, *benchmark.new_voices_first):
         readings = [
@@ -105,8 +108,8 @@ def _panels(benchmark: Benchmark, sweep: Sweep) -> list[_Panel]:
         ]
         if readings := [(curve, own) for curve, own in readings if own[1:]]:
             panels.append(_Panel(sweep, ranking, readings))
-    on_test = [panel for panel in panels if panel.ranking]
-    return [panel for panel in panels if panel not in on_test[_MAX_SPLITS:]]
+    undrawn = [panel for panel in panels if panel.ranking][_MAX_SPLITS:]
+    return [panel for panel in panels if panel not in undrawn], [panel.label for panel in undrawn]
 
 
 def _reading(stop: Stop, ranking: Ranking | None) -> _Reading | None:
@@ -133,7 +136,7 @@ def _own_styles(sweep: Sweep, styles: dict[str, int]) -> list[int]:
     return [spare.pop(0) if style is None else style for style in own]
 
 
-def _caption(panel: _Panel, undrawn_keys: list[str]) -> str:
+def _caption(panel: _Panel, undrawn_keys: list[str], undrawn_splits: list[str]) -> str:
     sweep, results = panel.sweep, [stop.runs[0].result for stop in panel.stops]
     has_rings = any(curve.chosen for curve, _ in panel.readings)
     if panel.ranking:
@@ -153,6 +156,11 @@ def _caption(panel: _Panel, undrawn_keys: list[str]) -> str:
             sentences.append("Without train.updates, more audio also means more updates.")
     if sweep.total > len(sweep.curves):
         sentences.append("The longest curves are drawn, and of those the best on dev.")
+    if undrawn_splits and panel.ranking:
+        sentences.append(
+            f"Drawn are {_MAX_SPLITS} of {_MAX_SPLITS + len(undrawn_splits)} test splits; "
+            f"lidbench plot can draw {wording.listed(undrawn_splits)}."
+        )
     if undrawn_keys:
         sentences.append(f"Also swept, but not drawn: {', '.join(undrawn_keys)}.")
     return " ".join(sentences)

@@ -10,7 +10,7 @@ from lidbench.leaderboard.comparison.curves import MAX_CURVES, ordered
 from lidbench.leaderboard.site.charts import benchmark_charts
 from lidbench.leaderboard.site.curves import curve_records
 
-from .synthetic import make_run
+from .synthetic import clip_table, make_run
 
 
 def curves_of(folder):
@@ -133,3 +133,13 @@ def test_a_grid_draws_few_curves_and_one_for_each_front_end(tmp_path):
     assert len({series.style for series in chart.series}) == len(chart.series) == MAX_CURVES
     assert "weak" in [series.label for series in chart.series]
     assert "7 of 9 curves" in chart.cut
+
+
+def test_test_splits_that_get_no_curve_are_named(tmp_path):
+    splits = {name: clip_table(50, 10, split=name) for name in ("test", "u", "v", "w", "x")}
+    for layers in "12":
+        make_run(tmp_path, "a", dict.fromkeys(splits, 2), splits=splits, layers=layers)
+    board = load_board([tmp_path])
+    captions = [c.caption for c in benchmark_charts(board.benchmarks[0], board) if c.part]
+    assert len(captions) == 3
+    assert all("3 of 5 test splits" in text and "w and x" in text for text in captions)
