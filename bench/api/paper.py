@@ -55,7 +55,8 @@ def table(
     spread = _spread(spread)
     grid = SideBySide(_readings(folders, rows, splits, metrics, only), rows, spread)
     made = grid.table(label or f"tab:{slug(Path(out or 'results').stem)}")
-    made = replace(made, title=caption, caption="") if caption else made
+    if caption:  # a reader still has to be told what the spread and the bold are
+        made = replace(made, title=caption, caption="", notes=[made.caption, *made.notes])
     markdown = printable(tables.markdown(made))
     if kind == "tex":
         _say_spelling(latex.spelling([made]))

@@ -41,7 +41,9 @@ def table(
     width: Annotated[
         str | None, typer.Option(help=f"{_WIDTHS} [default: column if it fits, else page]")
     ] = None,
-    caption: Annotated[str | None, typer.Option(help="Plain text.")] = None,
+    caption: Annotated[
+        str | None, typer.Option(help="Plain text. How to read the cells moves to the notes.")
+    ] = None,
     label: Annotated[
         str | None, typer.Option(help="For LaTeX. [default: tab: and the file's name]")
     ] = None,

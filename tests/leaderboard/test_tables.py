@@ -181,6 +181,9 @@ def test_another_metric_is_tested_in_its_own_direction(swept):
     values = [stored(runs["b", "2", seed], metric="cavg") for seed in (1, 2)]
     assert first["low"] < first["value"] == pytest.approx(statistics.mean(values))
     assert "Lower is better" in made["caption"]
+    made = table(folder, metrics="cavg", caption="Mine")
+    assert made["caption"] == "Mine."
+    assert re.match("Mean ± .* Bold marks .* Lower is better", made["notes"][0])
 
 
 def test_a_selections_trials_are_rows_and_share_no_cell_with_plain_runs(tmp_path):
