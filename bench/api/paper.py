@@ -20,6 +20,7 @@ from ...leaderboard.comparison.selection import selected
 from ...leaderboard.site import axes, wording
 from ...leaderboard.site.against import against
 from ...leaderboard.site.captions import Spread
+from ...leaderboard.site.renaming import Renaming
 from ...leaderboard.site.side_by_side import SideBySide
 from ...leaderboard.typesetting import latex, tables, widths
 from ...leaderboard.typesetting.spelling import Spelling
@@ -35,6 +36,7 @@ def table(
     metrics: Names = (),
     splits: Names = (),
     only: Mapping[str, Any] | None = None,
+    names: Mapping[str, str] | None = None,
     spread: str = "seeds",
     width: str | None = None,
     caption: str | None = None,
@@ -43,6 +45,7 @@ def table(
     """Systems, or the values of the key `rows`, by test splits. `out` is a .tex, .md or .csv file.
 
     `only` keeps the rows that have one of some values, as in `{"head": ["linear", "lda"]}`.
+    `names` renames rows and columns, as in `{"wavlm-base layers=6": "WavLM"}`.
     Gives the `caption`, `label`, `notes`, `cells`, and the table as `markdown`.
     """
     kind, width_pt = _kind(out, ("tex", "md", "csv")), widths.points(width) if width else None
@@ -52,9 +55,10 @@ def table(
     for name, value in (unused | ({"caption": caption} if kind == "csv" else {})).items():
         if value is not None:
             say(f"The {name} is not used, as the table is not written as LaTeX.")
-    spread = _spread(spread)
-    grid = SideBySide(_readings(folders, rows, splits, metrics, only), rows, spread)
+    spread, rename = _spread(spread), Renaming(names)
+    grid = SideBySide(_readings(folders, rows, splits, metrics, only), rename, rows, spread)
     made = grid.table(label or f"tab:{slug(Path(out or 'results').stem)}")
+    rename.check()
     if caption:  # a reader still has to be told what the spread and the bold are
         made = replace(made, title=caption, caption="", notes=[made.caption, *made.notes])
     markdown = printable(tables.markdown(made))
@@ -82,12 +86,14 @@ def plot(
     metric: str | None = None,
     splits: Names = (),
     only: Mapping[str, Any] | None = None,
+    names: Mapping[str, str] | None = None,
     spread: str = "interval",
     width: str = "column",
 ) -> dict[str, Any]:
     """A metric against the key `x`, or against `cost`, `size` or `time`, as .pdf, .svg or .png.
 
     Without `splits`, it is on each task's first split with new voices.
+    `names` renames legend entries, axes and named places on them.
     Gives a `caption` for the figure, and its `points`.
     """
     from ...leaderboard.site import drawing  # Importing matplotlib takes most of a second.
@@ -95,7 +101,9 @@ def plot(
     kind, width_pt = _kind(out, ("pdf", "svg", "png")) or "", widths.points(width)
     spread, key = _spread(spread), None if x in axes.COSTS else x
     read = _readings(folders, key, splits, [metric] if metric else [], only)
-    chart, points = against(read if splits else _on_first_splits(read), x, spread, width_pt)
+    read, rename = read if splits else _on_first_splits(read), Renaming(names)
+    chart, points = against(read, x, spread, width_pt, rename)
+    rename.check()
     _say_spelling(drawing.spelling(chart))
     file = _write(out, drawing.for_paper(chart, kind, width_pt))
     return {"file": file, "caption": f"{chart.title}. {chart.caption}", "points": points}

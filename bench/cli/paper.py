@@ -16,6 +16,13 @@ _Only = Annotated[
         metavar="KEY=A,B", help="Keep the rows with one of these values. May be repeated."
     ),
 ]
+_Name = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OLD=NEW",
+        help="Rename a row, column or legend entry. NEW follows the last =. May be repeated.",
+    ),
+]
 _Spread = Annotated[
     str, typer.Option(help="seeds (their standard deviation), or interval (the board's 95%).")
 ]
@@ -37,6 +44,7 @@ def table(
     ] = None,
     split: Annotated[str | None, typer.Option(help=f"{_SPLITS} [default: the clean ones]")] = None,
     only: _Only = None,
+    name: _Name = None,
     spread: _Spread = "seeds",
     width: Annotated[
         str | None, typer.Option(help=f"{_WIDTHS} [default: column if it fits, else page]")
@@ -55,7 +63,8 @@ def table(
     def work() -> dict[str, Any]:
         return paper.table(
             *folders or (), out=out, rows=rows, metrics=metric or (), splits=split or (),
-            only=_pairs(only), spread=spread, width=width, caption=caption, label=label,
+            only=_pairs(only), names=_names(name), spread=spread, width=width, caption=caption,
+            label=label,
         )  # fmt: skip
 
     def show(made: dict[str, Any]) -> None:
@@ -76,6 +85,7 @@ def plot(
         str | None, typer.Option(help=f"{_SPLITS} [default: the first with new voices]")
     ] = None,
     only: _Only = None,
+    name: _Name = None,
     spread: _Spread = "interval",
     width: Annotated[str, typer.Option(help=_WIDTHS)] = "column",
     as_json: Json = False,
@@ -87,7 +97,7 @@ def plot(
     def work() -> dict[str, Any]:
         return paper.plot(
             *folders or (), x=x, out=out, metric=metric, splits=split or (), only=_pairs(only),
-            spread=spread, width=width,
+            names=_names(name), spread=spread, width=width,
         )  # fmt: skip
 
     report(work, as_json, lambda made: print(f"{printable(made['caption'])}\nPlot: {made['file']}"))
@@ -101,3 +111,13 @@ def _pairs(texts: list[str] | None) -> dict[str, str]:
             raise UserError(f"Cannot use --only {text}. Give each key once, as KEY=A or KEY=A,B.")
         pairs[key] = values
     return pairs
+
+
+def _names(texts: list[str] | None) -> dict[str, str]:
+    names = {}
+    for text in texts or ():
+        old, _, new = text.rpartition("=")  # a system's name has = of its own
+        if not old or old in names:
+            raise UserError(f"Cannot use --name {text}. Give each name once, as OLD=NEW.")
+        names[old] = new
+    return names

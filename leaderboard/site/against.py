@@ -11,6 +11,7 @@ from ..comparison.rivals import alternatives, dev_choices
 from ..comparison.rows import grouped
 from . import axes, captions, wording
 from .captions import Spread
+from .renaming import Renaming
 from .shapes import PAPER_TYPE_PT, Plot, Point, Series
 
 _DIGIT_EMS, _OUTSIDE_EMS = 0.64, 5
@@ -26,7 +27,7 @@ class _Axis(NamedTuple):
 
 
 def against(
-    readings: Sequence[Reading], x: str, spread: Spread, width_pt: float
+    readings: Sequence[Reading], x: str, spread: Spread, width_pt: float, rename: Renaming
 ) -> tuple[Plot, list[dict[str, Any]]]:
     """And a record of each point."""
     if len(metrics := sorted({each.place.metric for each in readings})) > 1:
@@ -36,9 +37,11 @@ def against(
         )
     characters = int(0.85 * (width_pt / PAPER_TYPE_PT - _OUTSIDE_EMS) / _DIGIT_EMS)
     is_cost = x in axes.COSTS
-    axis = _cost_axis(readings, x) if is_cost else _key_axis(readings, x, characters)
+    axis = (
+        _cost_axis(readings, x, rename) if is_cost else _key_axis(readings, x, characters, rename)
+    )
     drawn = [each for each in readings if each in axis.places]
-    by_label = grouped(drawn, _labeller(drawn))
+    by_label = grouped(drawn, _labeller(drawn, rename))
 
     def order(label: str) -> tuple:
         """Single points go from the best. Lines go by name, and so keep their look across plots."""
@@ -59,11 +62,11 @@ def against(
         )
         for label, own in by_label.items()
     ]
-    heading = wording.heading(metrics[0])
-    title = captions.title(heading, drawn, f"against {x}")
+    heading = rename(wording.heading(metrics[0]))
+    title = captions.title(heading, drawn, f"against {rename(x)}", rename)
     sentences = [captions.spread_sentence(drawn, spread, is_drawn=True)]
-    sentences += captions.choice_sentences(groups, key, "A ring")
-    sentences += captions.cautions(drawn)
+    sentences += captions.choice_sentences(groups, key and rename(key), "A ring")
+    sentences += captions.cautions(drawn, rename)
     if lacking := len({each.stop.row for each in readings}) - len({r.stop.row for r in drawn}):
         sentences.append(f"Left out for want of a count: {wording.counted(lacking, 'row')}.")
     plot = Plot(x, title, " ".join(sentences), axis.label, heading, axis.ticks, series, **axis.kind)
@@ -74,12 +77,12 @@ def against(
     ]
 
 
-def _labeller(readings: Sequence[Reading]) -> Callable[[Reading], str]:
+def _labeller(readings: Sequence[Reading], rename: Renaming) -> Callable[[Reading], str]:
     """By what tells a line from the others."""
     names, tasks = captions.system_names(readings), captions.task_names(readings)
     parts = [names.__getitem__, lambda r: tasks[r.place.task], lambda r: r.place.split]
     varying = [part for part in parts if len(set(map(part, readings))) > 1]
-    return lambda reading: wording.printable(", ".join(part(reading) for part in varying))
+    return lambda reading: wording.printable(rename.joined(part(reading) for part in varying))
 
 
 def _point(x: float, reading: Reading, spread: Spread) -> Point:
@@ -90,7 +93,7 @@ def _point(x: float, reading: Reading, spread: Spread) -> Point:
     )
 
 
-def _cost_axis(readings: Sequence[Reading], name: str) -> _Axis:
+def _cost_axis(readings: Sequence[Reading], name: str, rename: Renaming) -> _Axis:
     cost, counts = axes.COSTS[name], {}
     for each in readings:
         scored = each.scored or Scored(each.stop.row, next(iter(each.stop.row.scored)))
@@ -100,20 +103,22 @@ def _cost_axis(readings: Sequence[Reading], name: str) -> _Axis:
         raise UserError(f"None of these runs recorded its {name}. Plot against another key.")
     place, ticks = axes.log_axis(list(counts.values()), cost.marks)
     places = {each: place(count) for each, count in counts.items()}
-    return _Axis(f"{cost.label} (log scale)", places, counts, ticks, {"joined": False})
+    return _Axis(f"{rename(cost.label)} (log scale)", places, counts, ticks, {"joined": False})
 
 
-def _key_axis(readings: Sequence[Reading], key: str, characters: int) -> _Axis:
+def _key_axis(readings: Sequence[Reading], key: str, characters: int, rename: Renaming) -> _Axis:
     """Values with an order are joined. A few others stand to their right; more make all names."""
     values = captions.in_order(readings)
     numbers, *others = ordered(values) or [{}]
-    words = {value: captions.shown(value) for value in values if value not in numbers}
+    words = {value: rename(captions.shown(value)) for value in values if value not in numbers}
     taken = sum(len(word) + 2 for word in words.values())
     if others or not numbers or taken > 0.6 * characters:
-        ticks = [(float(n), wording.printable(captions.shown(v))) for n, v in enumerate(values)]
+        ticks = [
+            (float(n), wording.printable(rename(captions.shown(v)))) for n, v in enumerate(values)
+        ]
         places = {each: values.index(each.stop.value) for each in readings}
         kind = {"joined": False, "has_names": True}
-        return _Axis(key, places, dict.fromkeys(readings), ticks, kind)
+        return _Axis(wording.printable(rename(key)), places, dict.fromkeys(readings), ticks, kind)
     place, ticks = axes.tried_axis(list(numbers.values()), characters - taken)
     at = {value: place(number) for value, number in numbers.items()}
     end = max(at.values())
@@ -125,7 +130,7 @@ def _key_axis(readings: Sequence[Reading], key: str, characters: int) -> _Axis:
     first, *_, last = numbers
     named = f": {first} to {last}" * any(c.isalpha() and c not in "eE" for c in first)
     return _Axis(
-        wording.printable(key + named) + " (log scale)" * (place is not float),
+        wording.printable(rename(key) + named) + " (log scale)" * (place is not float),
         {each: at[each.stop.value] for each in readings},
         {each: numbers.get(each.stop.value) for each in readings},
         ticks,

@@ -10,6 +10,7 @@ from ..comparison.readings import DEV, UNSET, Reading, shared_title
 from ..comparison.rivals import dev_choices
 from ..comparison.rows import grouped
 from . import wording
+from .renaming import Renaming
 
 Spread = Literal["seeds", "interval"]
 
@@ -60,14 +61,14 @@ def task_names(readings: Sequence[Reading]) -> dict[str, str]:
     return {title: title.removeprefix(shared).removeprefix(", ") or title for title in titles}
 
 
-def title(what: str, readings: Sequence[Reading], along: str) -> str:
+def title(what: str, readings: Sequence[Reading], along: str, rename: Renaming) -> str:
     """`what` is shown `along` something, and all that the readings have in common."""
-    task = shared_title([each.place.task for each in readings])
+    task = rename(shared_title([each.place.task for each in readings]))
     splits = {each.place.split for each in readings}
     shared = " ".join(f"{key}={value}" for key, value in shared_settings(readings).items())
-    upstream = along and _shared_upstream(readings)
+    upstream = along and rename(_shared_upstream(readings))
     parts = [what, *[f"of {upstream}"] * bool(upstream)]
-    parts += [along] * bool(along) + [f"on {min(splits)}"] * (len(splits) == 1)
+    parts += [along] * bool(along) + [f"on {rename(min(splits))}"] * (len(splits) == 1)
     parts += [f"for {task}"] * bool(task)
     return " ".join(parts) + f", with {shared}" * bool(shared)
 
@@ -100,7 +101,7 @@ def choice_sentences(groups: Sequence[Sequence[Reading]], key: str | None, mark:
     return sentences
 
 
-def cautions(readings: Sequence[Reading]) -> Iterator[str]:
+def cautions(readings: Sequence[Reading], rename: Renaming) -> Iterator[str]:
     """What a reader must know of the splits."""
 
     def said(reading: Reading) -> Iterator[str]:
@@ -117,7 +118,7 @@ def cautions(readings: Sequence[Reading]) -> Iterator[str]:
 
     pairs = ((sentence, each) for each in readings for sentence in said(each))
     for sentence, own in grouped(pairs, lambda pair: pair[0]).items():
-        yield sentence.replace("{}", split_names([each for _, each in own], readings))
+        yield sentence.replace("{}", split_names([each for _, each in own], readings, rename))
 
 
 def record(reading: Reading) -> dict[str, Any]:
@@ -137,9 +138,9 @@ def record(reading: Reading) -> dict[str, Any]:
     }
 
 
-def split_names(some: Sequence[Reading], of: Sequence[Reading]) -> str:
+def split_names(some: Sequence[Reading], of: Sequence[Reading], rename: Renaming) -> str:
     """A split's task is named if another's split goes by the same name and is not meant."""
     meant = dict.fromkeys(each.place[:2] for each in some)
     others = {each.place.split for each in of if each.place[:2] not in meant}
-    names = (f"{split} ({task})" if split in others else split for task, split in meant)
+    names = (rename(split) + f" ({task})" * (split in others) for task, split in meant)
     return wording.listed(list(dict.fromkeys(names)))

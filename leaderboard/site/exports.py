@@ -15,6 +15,7 @@ from ..comparison.readings import lines, readings
 from ..typesetting.latex import latex
 from ..typesetting.tables import Cell, Heading, Table, markdown
 from . import conditions, corpora, marks, verdicts, wording
+from .renaming import Renaming
 from .side_by_side import SideBySide
 
 
@@ -150,7 +151,7 @@ def _tables(board: Board, overall: Overall, digests: Mapping[str, Any]) -> Itera
         )
     for benchmark in board.benchmarks:
         if read := readings(lines(board, {benchmark: benchmark.rows}, None)):
-            yield SideBySide(read).table(f"tab:{benchmark.id}")
+            yield SideBySide(read, Renaming()).table(f"tab:{benchmark.id}")
         yield from _ranking_tables(benchmark, benchmark.rankings)
     for table in digests["across_corpora"]:
         yield _table(

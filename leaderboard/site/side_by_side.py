@@ -13,6 +13,7 @@ from ..comparison.rows import grouped
 from ..typesetting.tables import Cell, Heading, Table
 from . import captions, marks, wording
 from .captions import Spread
+from .renaming import Renaming
 
 _OF_THE_CHOICE = ("at_edge", "second_choice")
 _DEV_CHOICE = "•"
@@ -27,6 +28,7 @@ class _Column(NamedTuple):
 @dataclass(frozen=True)
 class SideBySide:
     readings: Sequence[Reading]
+    rename: Renaming
     key: str | None = None
     spread: Spread = "seeds"
 
@@ -34,7 +36,10 @@ class SideBySide:
         legend = marks.legend(list(self._flags.values()))
         body = [self._row(name, own, legend) for name, own in self._rows.items()]
         foot = [
-            [Cell(name), *(Cell(self._baseline(name, column)) for column in self._columns)]
+            [
+                Cell(self.rename(name)),
+                *(Cell(self._baseline(name, column)) for column in self._columns),
+            ]
             for name in self._baselines
         ]
         place = self.readings[0].place
@@ -48,21 +53,27 @@ class SideBySide:
             which = wording.listed([wording.metric(name).label for name in lower])
             caption.append(f"Lower is better{f' for {which}' * self._varies('metric')}.")
         what = "Scores" if self._varies("metric") else wording.heading(place.metric)
-        choices = captions.choice_sentences(self._alternatives, self.key, _DEV_CHOICE)
+        key = self.rename(self.key or "")
+        notes = [
+            *self._untested(),
+            *captions.choice_sentences(self._alternatives, key, _DEV_CHOICE),
+            *captions.cautions(self.readings, self.rename),
+            *legend.lines,
+        ]
         return Table(
-            captions.title(what, self.readings, f"by {self.key}" * bool(self.key)),
+            captions.title(what, self.readings, f"by {key}" * bool(key), self.rename),
             " ".join(filter(None, caption)),
             label,
-            [Heading(self.key or "System"), *self._headings.values()],
+            [Heading(key or self.rename("System")), *self._headings.values()],
             body,
             foot,
-            [*self._untested(), *choices, *captions.cautions(self.readings), *legend.lines],
+            notes,
         )
 
     def records(self) -> list[dict[str, Any]]:
         """One for each cell, row by row."""
         return [
-            {"row": name, "column": str(self._headings[column])}
+            {"row": self.rename(name), "column": str(self._headings[column])}
             | captions.record(own[column])
             | {"best": own[column] in self._best, "dev_choice": own[column] in self._dev_choices}
             | self._flags[own[column]]
@@ -77,7 +88,7 @@ class SideBySide:
             f"{heading}.{field}": None for heading in self._headings.values() for field in fields
         }
         return [
-            {self.key or "name": name}
+            {self.rename(self.key or "") or "name": name}
             | blank
             | {f"{cell['column']}.{field}": cell[field] for cell in cells for field in fields}
             for name, cells in grouped(self.records(), lambda cell: cell["row"]).items()
@@ -136,7 +147,7 @@ class SideBySide:
         varying = [n for n in range(4) if len({own[n] for own in levels.values()}) > 1] or [2]
         headings = {
             column: Heading(
-                own[varying[-1]], ", ".join(filter(None, (own[n] for n in varying[:-1])))
+                self.rename(own[varying[-1]]), self.rename.joined(own[n] for n in varying[:-1])
             )
             for column, own in levels.items()
         }
@@ -175,7 +186,7 @@ class SideBySide:
             )
 
         after_name = legend.symbols(shared) + _DEV_CHOICE * is_chosen
-        return [Cell(name, marks=after_name), *map(cell, map(own.get, self._columns))]
+        return [Cell(self.rename(name), marks=after_name), *map(cell, map(own.get, self._columns))]
 
     @cached_property
     def _baselines(self) -> dict[str, dict[Place, float]]:
@@ -199,7 +210,7 @@ class SideBySide:
 
         plain = [own[0] for own in self._columns.values() if own[1:] and self._best.isdisjoint(own)]
         for reason, own in grouped(plain, why).items():
-            splits = captions.split_names(own, self.readings)
+            splits = captions.split_names(own, self.readings, self.rename)
             yield f"No best is marked {reason.replace('{}', splits)}."
 
 

@@ -121,6 +121,15 @@ def test_a_line_is_the_seeds_mean_and_does_not_reach_a_word(swept, canvases, tmp
     assert word.get_linestyle() == "None" and out.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_legend_entry_and_an_axis_are_renamed(swept, tmp_path):
+    names = {"模型": "Ours", "layers": "Layer", "weighted": "all"}
+    plot(swept[0], x="layers", names=names, out=tmp_path / "f.svg")
+    assert set(names.values()) <= set(texts_of((tmp_path / "f.svg").read_text()))
+    with pytest.raises(UserError, match="Cannot rename 'theirs'"):
+        plot(swept[0], x="layers", names={"theirs": "Ours"}, out=tmp_path / "g.svg")
+    assert not (tmp_path / "g.svg").exists()
+
+
 def test_a_count_that_no_run_has_is_refused(swept, tmp_path):
     with pytest.raises(UserError, match="recorded its size"):
         plot(swept[0], x="size", out=tmp_path / "f.pdf")

@@ -158,6 +158,16 @@ def test_splits_stand_side_by_side_and_too_few_voices_have_no_best(demo, capsys)
     assert "only 2 speakers" in printed and "heard some voices of test." in printed
 
 
+def test_rows_and_columns_are_renamed_and_the_notes_follow(demo, swept, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["table", str(swept[0]), "--name", "a layers=2=A & co", "--name", "test=Radio"])
+    printed = capsys.readouterr().out
+    assert r"| A \& co |" in printed and "| System | Radio |" in printed
+    assert "a layers=2" not in printed
+    made = table(demo, names={"test": "test_ood", "test_ood": "test"})
+    assert "Training has heard some voices of test_ood." in made["notes"]
+
+
 def test_a_keys_values_are_rows_in_order_with_the_seeds_mean_and_deviation(swept, tmp_path):
     folder, runs = swept
     made = table(folder, rows="layers", out=tmp_path / "t.csv")
@@ -269,6 +279,8 @@ def test_training_sets_are_columns_or_rows(tmp_path):
      ({"splits": "test,tset"}, "Unknown split 'tset'"), ({"splits": "test,dev"}, "score for dev"),
      ({"metrics": "cer"}, "Unknown metric"), ({"only": {"layers": [2, 3]}}, "No row has layers=3"),
      ({"only": {"colour": "red"}}, "Unknown key"), ({"out": "t.docx"}, ".tex, .md, .csv"),
+     ({"names": {"c": "C"}}, "(?s)Cannot rename 'c'.*b layers=2"), ({"names": {"a": ""}}, "empty"),
+     ({"names": {"a": "b"}}, "both be named 'b'"),
      ({"label": "a}b"}, "as a label"), ({"width": "1cm"}, "no width"), ({"spread": "x"}, "seeds")],
 )  # fmt: skip
 def test_what_is_not_there_is_refused(swept, options, message):
