@@ -57,7 +57,7 @@ def table(
             say(f"The {name} is not used, as the table is not written as LaTeX.")
     spread, rename = _spread(spread), Renaming(names)
     grid = SideBySide(_readings(folders, rows, splits, metrics, only), rename, rows, spread)
-    made = grid.table(label or f"tab:{slug(Path(out or 'results').stem)}")
+    made = grid.table(label or _label(Path(out or "results").stem))
     rename.check()
     if caption:  # a reader still has to be told what the spread and the bold are
         made = replace(made, title=caption, caption="", notes=[made.caption, *made.notes])
@@ -145,6 +145,10 @@ def _listed(values: Any) -> list[str]:
         values = re.split(r",(?![^\[]*\])", values)  # not within a list's brackets
     values = values if isinstance(values, Sequence) else [values]
     return list(dict.fromkeys(value_text(value).strip() for value in values))
+
+
+def _label(stem: str) -> str:
+    return f"tab:{slug(Spelling([stem], str.isascii)(stem))}"
 
 
 def _kind(out: str | Path | None, kinds: Sequence[str]) -> str | None:

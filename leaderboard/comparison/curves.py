@@ -134,6 +134,8 @@ def ordered(values: Iterable[str]) -> list[dict[str, float]]:
 
 def _parsed(value: str) -> tuple[tuple[str, ...], list[float]]:
     """The text around the numbers, and the numbers: a step last, and no score that follows it."""
+    if " id=" in value:  # its digits are a hash's
+        return (value,), []
     with suppress(ValueError):
         if math.isfinite(number := float(value)):
             return ("", ""), [number]

@@ -90,10 +90,15 @@ class Scored:
         return None if self.is_imported else self.result.get("upstream", {}).get("parameters", 0)
 
     @property
-    def used_parameters(self) -> int | None:
-        """In the layers and head that are used, if the run counted them; else the upstream's."""
+    def counted_parameters(self) -> int | None:
+        """In the layers and head that are used, if the run counted them."""
         counts = (run.result["cost"].get("used_parameters") for run in self.runs)
-        return next(filter(None, counts), self.parameters)
+        return next(filter(None, counts), None)
+
+    @property
+    def used_parameters(self) -> int | None:
+        """The upstream's, if none were counted."""
+        return self.counted_parameters or self.parameters
 
     @property
     def licence(self) -> str | None:

@@ -148,13 +148,23 @@ def _stops_of(row: Row, key: str | None, benchmark: Benchmark, default: str | No
     stops = list(stops_in(row, key, default)) or [Stop(setting(row, key) or UNSET, row, row.runs)]
     # Of the trials that have one value, the first is dev's choice.
     by_value = grouped(stops, lambda stop: file_name(stop.value))
-    return [same[0]._replace(value=value) for value, same in by_value.items()]
+    mark = (
+        f" id={row.name.settings['id']}"
+        if _names_weights(key) and "id" in row.name.settings
+        else ""
+    )
+    return [same[0]._replace(value=value + mark) for value, same in by_value.items()]
+
+
+def _names_weights(key: str | None) -> bool:
+    """Rows that differ only by their id are then two values of the key, and not two systems."""
+    return key == "upstream" or is_upstream_option(key or "")
 
 
 def _systems(placed: Sequence[tuple[str, Row]], key: str | None) -> dict[Row, Name]:
     """Other weights under one name are another system, unless the key is what changes them."""
     systems = {row: _without(row, key) for _, row in placed}
-    if key and key != "upstream" and not is_upstream_option(key):
+    if key and not _names_weights(key):
         namesakes = grouped(placed, lambda item: (item[0], str(systems[item[1]])))
         for alike in namesakes.values():
             marks = {row: row.front_end.partition(" id=")[2] for _, row in alike}
@@ -167,7 +177,7 @@ def _without(row: Row, key: str | None) -> Name:
     settings = other_settings(row, key or "")
     if key in row.chosen:  # its name lists every candidate of the keys that stay fixed
         settings |= {name: row.chosen[name] for name in settings.keys() & row.chosen}
-    if not key and "id" in row.name.settings:
+    if "id" in row.name.settings and not _names_weights(key):
         settings["id"] = row.name.settings["id"]
     return Name("", settings) if key == "upstream" else row.name._replace(settings=settings)
 

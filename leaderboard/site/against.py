@@ -24,6 +24,7 @@ class _Axis(NamedTuple):
     ticks: list[tuple[float, str]]
     kind: dict[str, Any]
     """Fields of the `Plot`."""
+    cautions: Sequence[str] = ()
 
 
 def against(
@@ -66,7 +67,7 @@ def against(
     title = captions.title(heading, drawn, f"against {rename(x)}", rename)
     sentences = [captions.spread_sentence(drawn, spread, is_drawn=True)]
     sentences += captions.choice_sentences(groups, key and rename(key), "A ring")
-    sentences += captions.cautions(drawn, rename)
+    sentences += [*captions.cautions(drawn, rename), *axis.cautions]
     if lacking := len({each.stop.row for each in readings}) - len({r.stop.row for r in drawn}):
         sentences.append(f"Left out for want of a count: {wording.counted(lacking, 'row')}.")
     plot = Plot(x, title, " ".join(sentences), axis.label, heading, axis.ticks, series, **axis.kind)
@@ -94,16 +95,18 @@ def _point(x: float, reading: Reading, spread: Spread) -> Point:
 
 
 def _cost_axis(readings: Sequence[Reading], name: str, rename: Renaming) -> _Axis:
-    cost, counts = axes.COSTS[name], {}
-    for each in readings:
-        scored = each.scored or Scored(each.stop.row, next(iter(each.stop.row.scored)))
-        if (count := cost.of(scored)) is not None:
-            counts[each] = count
+    cost = axes.COSTS[name]
+    scored = {r: r.scored or Scored(r.stop.row, next(iter(r.stop.row.scored))) for r in readings}
+    counts = {each: count for each in readings if (count := cost.of(scored[each])) is not None}
     if not counts:
         raise UserError(f"None of these runs recorded its {name}. Plot against another key.")
     place, ticks = axes.log_axis(list(counts.values()), cost.marks)
     places = {each: place(count) for each, count in counts.items()}
-    return _Axis(f"{rename(cost.label)} (log scale)", places, counts, ticks, {"joined": False})
+    label, cautions = (
+        f"{rename(cost.label)} (log scale)",
+        cost.cautions([scored[r] for r in counts]),
+    )
+    return _Axis(label, places, counts, ticks, {"joined": False}, cautions)
 
 
 def _key_axis(readings: Sequence[Reading], key: str, characters: int, rename: Renaming) -> _Axis:

@@ -32,16 +32,19 @@ class Cost(NamedTuple):
     label: str
     marks: Mapping[float, str]
     of: Callable[[Scored], float | None]
+    cautions: Callable[[Sequence[Scored]], list[str]] = lambda _: []
+    """Sentences on the counts of the rows that are drawn."""
 
 
-def _used_parameters(scored: Scored) -> float | None:
-    counts = (run.result["cost"].get("used_parameters") for run in scored.runs)
-    return next((count for count in counts if count is not None), None)
+def _uncounted(drawn: Sequence[Scored]) -> list[str]:
+    rows = {each.row for each in drawn if not each.counted_parameters}
+    count = wording.counted(len(rows), "row")
+    return [f"For want of a count, the whole upstream stands in for {count}."] if rows else []
 
 
 COSTS = {
     "cost": Cost("MACs per audio second", SIZE_TICKS, lambda scored: scored.macs_per_second),
-    "size": Cost("Parameters used", SIZE_TICKS, _used_parameters),
+    "size": Cost("Parameters used", SIZE_TICKS, lambda scored: scored.used_parameters, _uncounted),
     "time": Cost("Time for one run", TIME_TICKS, lambda scored: scored.seconds),
 }
 

@@ -7,7 +7,7 @@ from ..comparison.board import Benchmark, Board, slug
 from ..comparison.overall import front_end_name, stands_for_front_end
 from ..comparison.ranking import Entry, Ranking
 from . import axes, lines, wording
-from .axes import COSTS, SIZE_TICKS, Cost
+from .axes import COSTS, Cost
 from .conditions import condition_charts
 from .curves import curve_charts
 from .heat_maps import heat_maps
@@ -45,7 +45,7 @@ def ranking_chart(benchmark: Benchmark, ranking: Ranking) -> Forest:
 
 
 def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
-    """Where some rows were not counted, what all rows have is drawn too."""
+    """Where some rows' MACs were not counted, the time that all rows have is drawn too."""
     entries = [entry for entry in ranking.entries if entry.seconds is not None]
     if not entries[1:]:
         return
@@ -66,20 +66,15 @@ def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
         cut = f"Left out for want of a count: {wording.counted(lacking, 'row')}." * bool(lacking)
         title = f"{wording.metric(ranking.metric).label} against {name}"
         labels = f"{cost.label} (log scale)", wording.heading(ranking.metric)
-        caption = f"On {ranking.label}. {note}"
+        caption = " ".join([f"On {ranking.label}. {note}", *cost.cautions(list(values))])
         return Plot(slug(name), title, caption, *labels, ticks, series, False, cut=cut)
 
-    macs, sizes = (_counted(entries, COSTS[name]) for name in ("cost", "size"))
+    macs = _counted(entries, COSTS["cost"])
     if macs:
         yield plot("cost", COSTS["cost"], used)
     if len(macs) < len(entries):
         yield plot("time" if macs else "cost", COSTS["time"], timed)
-    if sizes:
-        yield plot("size", COSTS["size"], used)
-    if len(sizes) < len(entries):
-        whole = Cost("Upstream parameters", SIZE_TICKS, lambda entry: entry.parameters or 0)
-        note = "All layers are counted, and no head."
-        yield plot("upstream size" if sizes else "size", whole, note)
+    yield plot("size", COSTS["size"], used)
 
 
 def _counted(entries: Sequence[Entry], cost: Cost) -> dict[Entry, float]:
@@ -142,7 +137,7 @@ def _across_heads(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
 def _answer(orders: lines.Orders, ranking: Ranking) -> str:
     if not ranking.is_tested:
         too_few = ranking.summary["too_few"]
-        return f"Not known: {f'there are only {too_few}' if too_few else 'no gap can be tested'}."
+        return f"Not known, with only {too_few}." if too_few else "Not known: no gap can be tested."
     pairs = f"of {wording.counted(sum(orders), 'pair')} of front-ends"
     unknown = f" {orders.unknown:,} {pairs}: too close to call under some head."
     if orders.reversed:

@@ -161,7 +161,13 @@ class SideBySide:
 
     @cached_property
     def _flags(self) -> dict[Reading, dict[str, bool]]:
-        return {each: _flags_of(each, self.key) for each in self.readings}
+        """Dev has none of its own, and takes those that its system has on every test split."""
+        flags = {each: _flags_of(each, self.key) for each in self.readings}
+        for own in grouped(self.readings, lambda each: (each.stop.row, each.stop.value)).values():
+            if on_test := [flags[each] for each in own if each.ranking]:
+                shared = {field: all(found[field] for found in on_test) for field in on_test[0]}
+                flags |= {each: shared for each in own if not each.ranking}
+        return flags
 
     def _row(self, name: str, own: Mapping[_Column, Reading], legend: marks.Legend) -> list[Cell]:
         """A mark that all of its cells have follows its name."""
@@ -205,7 +211,7 @@ class SideBySide:
             if not reading.ranking:
                 return "on {}, which is never ranked"
             if too_few := reading.ranking.summary["too_few"]:
-                return f"on {{}}, as there are only {too_few}"
+                return f"on {{}}, with only {too_few}"
             return f"for {wording.metric(reading.place.metric).label}, which has no test"
 
         plain = [own[0] for own in self._columns.values() if own[1:] and self._best.isdisjoint(own)]

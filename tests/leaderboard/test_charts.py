@@ -88,7 +88,7 @@ def test_a_fitted_head_joins_the_trained_one_on_its_own_default_layer(tmp_path):
     [
         ((3, 1, 1, 3), 30, "No: 1 of 1 pair of front-ends change places."),
         ((3, 1, 2, 2), 30, "No two are shown to change places. 1 of 1 pair"),
-        ((3, 1, 1, 3), 2, "Not known: there are only 2"),
+        ((3, 1, 1, 3), 2, "Not known, with only 2"),
     ],
 )
 def test_only_tested_gaps_change_or_keep_places(skills, voices, answer, tmp_path):
@@ -143,7 +143,8 @@ def test_cost_and_size_are_counts_and_rows_without_one_keep_their_times(tmp_path
     assert {series.label for series in charts["cost"].series} == {"a layers=1", "a layers=9"}
     make_run(tmp_path, "old")
     charts = charts_of(tmp_path)
-    assert [len(chart.series) for chart in charts.values()] == [2, 3, 2, 3]
+    assert [len(chart.series) for chart in charts.values()] == [2, 3, 3]
+    assert "the whole upstream stands in for 1 row" in charts["size"].caption
     assert "for want of a count: 1 row" in charts["cost"].cut
 
 

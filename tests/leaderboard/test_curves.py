@@ -38,6 +38,7 @@ def column(curve, name):
         (["e1-acc0.7.pt", "e2-acc0.5.pt"], [[1, 2]]),
         ([f"step-{n}-seed{s}" for n in (5, 10) for s in (1, 2)], [[5, 10], [5, 10]]),
         (["linear", "ecapa", "nan", "inf", "7", "07"], []),
+        (["a id=123456", "a id=654321"], []),
     ],
 )
 def test_which_values_have_an_order(values, numbers):

@@ -130,9 +130,13 @@ def test_a_legend_entry_and_an_axis_are_renamed(swept, tmp_path):
     assert not (tmp_path / "g.svg").exists()
 
 
-def test_a_count_that_no_run_has_is_refused(swept, tmp_path):
-    with pytest.raises(UserError, match="recorded its size"):
-        plot(swept[0], x="size", out=tmp_path / "f.pdf")
+def test_size_is_the_tables_and_a_count_that_no_run_has_is_refused(swept, tmp_path):
+    made = plot(swept[0], x="size", out=tmp_path / "f.svg")
+    assert {point["x"] for point in made["points"]} == {94_371_712}
+    assert "the whole upstream stands in for 8 rows" in made["caption"]
+    make_run(tmp_path)
+    with pytest.raises(UserError, match="recorded its cost"):
+        plot(tmp_path, x="cost", out=tmp_path / "f.pdf")
 
 
 def test_every_point_names_its_row_and_no_two_in_the_legend_look_alike(canvases):

@@ -251,6 +251,16 @@ def test_only_keeps_trials_that_dev_did_not_choose(selected, tmp_path):
     }
 
 
+def test_namesakes_keep_their_ids_and_a_rows_marks_follow_its_name(tmp_path):
+    for number in "12":
+        facts = {"upstream.fingerprint": number, "upstream.saw_language_labels": number == "1"}
+        make_run(tmp_path, "a", {"test": int(number), "dev": 2}, facts=facts)
+    assert list(cells(tmp_path, rows="upstream")) == list(cells(tmp_path))
+    made = table(tmp_path, splits="dev,test", out=tmp_path / "итог.tex")
+    assert re.search(r"\| a id=\S+ § \| [\d.]+ \| [\d.]+ \|", made["markdown"])
+    assert made["label"] == "tab:itog"
+
+
 def test_training_sets_are_columns_or_rows(tmp_path):
     runs = {}
     for minutes in 60, 10:
