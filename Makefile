@@ -11,9 +11,10 @@ demo: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m lidbench.bench.config.manual docs/configuration.md
 
-# One thread for each of the two workers: tiny models gain nothing from more.
+# One thread for each of the two workers: tiny models gain nothing from more. Many tests start
+# processes, which would each compile the package if no bytecode were kept.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 # A second environment, with the lowest version that pyproject.toml admits of each dependency.
 test-floors: FLOOR_TESTS ?= tests/tasks

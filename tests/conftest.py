@@ -1,7 +1,11 @@
 import os
+from functools import partial
 
+import forked_workers
 import pytest
 from helpers import toy_manifest
+
+from lidbench._utils import workers
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -9,6 +13,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 if not os.environ.get("LIDBENCH_TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+USUAL_ENVIRONMENT = dict(os.environ)
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +22,12 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("LIDBENCH_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lidbench.upstreams.registry._registered", {})
+
+
+@pytest.fixture(autouse=True)
+def quick_workers(request, monkeypatch):
+    if not request.node.get_closest_marker("fresh_workers"):
+        monkeypatch.setattr(workers, "_start", partial(forked_workers.start, USUAL_ENVIRONMENT))
 
 
 @pytest.fixture(scope="session")

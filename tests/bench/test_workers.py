@@ -81,6 +81,7 @@ def test_seeds_of_a_linear_head_share_a_job_and_those_of_others_spread(toy, star
     assert sorted(started["Job"]) == [("2", 8), ("5", 8), ("7", 8)]
 
 
+@pytest.mark.fresh_workers
 def test_an_extractors_death_fails_no_cell(toy, seen, monkeypatch, capsys):
     monkeypatch.setattr(local, "_HOURS_PER_CPU_WORKER", TOY_HOURS / 2)
     monkeypatch.setenv("SPY_KILL_AT_CLIP", "25")
