@@ -14,7 +14,8 @@ docs: .venv/installed
 # One thread for each of the two workers: tiny models gain nothing from more. Many tests start
 # processes, which would each compile the package if no bytecode were kept.
 test: .venv/installed
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest -n 2 --dist worksteal
 
 # A second environment, with the lowest version that pyproject.toml admits of each dependency.
 test-floors: FLOOR_TESTS ?= tests/tasks

@@ -1,11 +1,15 @@
+import gc
 import os
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from unittest import mock
 
 import forked_workers
 import pytest
-from helpers import toy_manifest
+from helpers import DEMO, toy_manifest
 
 from lidbench._utils import workers
+from lidbench.tasks import audio
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -28,6 +32,24 @@ def own_folders(tmp_path, monkeypatch):
 def quick_workers(request, monkeypatch):
     if not request.node.get_closest_marker("fresh_workers"):
         monkeypatch.setattr(workers, "_start", partial(forked_workers.start, USUAL_ENVIRONMENT))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def demo_is_decoded_once():
+    """Every test has a cache of its own, and would check the same 15 minutes again."""
+    inspect, remembered = audio.inspect, cache(audio.inspect)
+
+    def quickly(path):
+        return (remembered if Path(path).is_relative_to(DEMO) else inspect)(str(path))
+
+    with mock.patch.object(audio, "inspect", quickly):
+        yield
+
+
+def pytest_collection_finish():
+    # Each full collection would walk through all of torch and transformers.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
