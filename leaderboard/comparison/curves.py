@@ -8,46 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 
-from ..record.identity import is_upstream_option, replicates_key
+from ..record.identity import is_upstream_option
 from ..record.schema import chooses_on_heard_voices, flat_config
 from .board import Benchmark, Board
-from .naming import RATES, Name, selection, value_text
+from .naming import RATES, Name
 from .overall import front_end_name
 from .rows import Row, dev_loss, grouped
-from .runs import Run, Split, SplitKey
+from .stops import BUDGET, BUDGET_KEYS, Stop, dev_choice, option_defaults, other_settings, stops_in
 
-BUDGET = "train.minutes"
-"""Stands for the minutes that were trained on, whichever key set them."""
-BUDGET_KEYS = (BUDGET, "train.hours")
 MAX_CURVES = 7
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _STEP = re.compile(r"(?i)(step|iter(ation)?|update)s?[-_=]?$")
-
-
-class Stop(NamedTuple):
-    """One value of the key."""
-
-    value: str
-    row: Row
-    runs: list[Run]
-    """One for each seed of the trial."""
-    x: float = math.nan
-
-    def splits(self, like: SplitKey) -> list[Split]:
-        """Each seed's figures on those clips. A later test set may lie in another folder."""
-        own = {run.result["system"]["key"] for run in self.runs}
-        found = {
-            system: split
-            for run in [*self.row.all_runs, *self.runs]
-            for key, split in run.splits.items()
-            if (system := run.result["system"]["key"]) in own
-            and (key.name, key.grouping) == (like.name, like.grouping)
-        }
-        return list(found.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,30 +55,11 @@ def sweeps(benchmark: Benchmark, board: Board) -> list[Sweep]:
     keys = sorted({key for row in rows for key in (*row.name.settings, *row.chosen, "upstream")})
     keys = sorted((key for key in keys if key not in (*BUDGET_KEYS, "id")), key=RATES.__contains__)
     found = [_sweep(BUDGET, _budget_stops(benchmark, board))]
-    defaults = {
-        (*parts_of(row), key): value
-        for row in rows
-        for key, value in row.result["system"].get("defaults", {}).items()
-    }
+    defaults = option_defaults(rows)
     for key in keys:
-        stops = (stops_in(row, key, defaults.get((*parts_of(row), key))) for row in rows)
+        stops = (stops_in(row, key, defaults) for row in rows)
         found.append(_sweep(key, list(chain(*stops))))
     return [sweep for sweep in found if sweep.curves]
-
-
-def dev_choice(stops: Sequence[Stop]) -> Stop | None:
-    """The lowest dev loss among those that are of new voices, if there are two and they compare."""
-    fair = [
-        stop
-        for stop in stops
-        if math.isfinite(dev_loss(stop.runs))
-        and not chooses_on_heard_voices(stop.runs[0].result["data"])
-    ]
-    if not fair[1:] or len({replicates_key(stop.runs[0].result["data"]) for stop in fair}) > 1:
-        return None
-    # Within a row the choice has been made, and it also weighs the number of seeds.
-    made = [stop for stop in fair if stop.runs is stop.row.runs]
-    return min(made or fair, key=lambda stop: dev_loss(stop.runs))
 
 
 def ordered(values: Iterable[str]) -> list[dict[str, float]]:
@@ -152,26 +107,6 @@ def _swept_rows(benchmark: Benchmark) -> list[Row]:
     return [row for row in benchmark.rows if "upstream" in row.result and not row.is_fused]
 
 
-def parts_of(row: Row) -> tuple[str, str | None]:
-    return row.name.title, row.settings.get("head")
-
-
-def stops_in(row: Row, key: str, default: str | None) -> Iterator[Stop]:
-    """Within a row, the other selected keys keep their choice, and dev chooses each rate anew."""
-    if key in row.chosen:
-        fixed = selection(row.result).keys() - {key}
-        for runs, tried in zip(row.trials, row.tried, strict=True):
-            if key in tried and all(tried.get(k) == row.chosen.get(k) for k in fixed):
-                yield Stop(tried[key], row, runs)
-    elif key == "upstream":
-        yield Stop(row.name.title, row, row.runs)
-    elif key not in RATES:  # a name leaves out a value that is the default
-        value = row.name.settings.get(key) or flat_config(row.result["config"]).get(key, default)
-        states = row.result.get("upstream", {}).get("states")
-        is_last_state = (key, value) == ("layers", "last") and states
-        yield Stop(value_text((states or 0) - 1 if is_last_state else value), row, row.runs)
-
-
 def _budget_stops(benchmark: Benchmark, board: Board) -> list[Stop]:
     """Over the benchmarks that have its languages and test clips, if it is the first of them."""
 
@@ -187,12 +122,6 @@ def _budget_stops(benchmark: Benchmark, board: Board) -> list[Stop]:
         for other in (alike if alike[0] is benchmark else ())
         for row in _swept_rows(other)
     ]
-
-
-def other_settings(row: Row, key: str) -> dict[str, str]:
-    """The settings in a row's name that stay the same along the key."""
-    varied = (*BUDGET_KEYS, key, "id", *["select"] * (key in row.chosen))
-    return {name: value for name, value in row.name.settings.items() if name not in varied}
 
 
 def _line(stop: Stop, key: str) -> Hashable:
@@ -233,8 +162,6 @@ def _curves(key: str, stops: Sequence[Stop]) -> Iterator[Curve]:
         own = [by_value[value]._replace(x=x) for value, x in series.items()]
         row, span = own[0].row, f"{own[0].value}..{own[-1].value}"
         settings = {"upstream": row.name.title} | other_settings(row, key)
-        if key in row.chosen:  # its name lists every candidate of the keys that stay fixed
-            settings |= {name: row.chosen[name] for name in settings.keys() & row.chosen}
         if key == "upstream" or found[1:]:
             settings[key] = span
         yield Curve(front_end_name(row), str(Name(settings.pop("upstream"), settings)), own)

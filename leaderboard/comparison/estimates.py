@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from statistics import fmean
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -44,8 +43,8 @@ def interval_of(estimate: statistics.Estimate | None) -> Interval:
     return max(0.0, low), high
 
 
-def held_out(runs: Sequence[Run]) -> tuple[float, Interval] | None:
-    """The ranking metric on the speaker folds, or else dev; None unless all seeds have them.
+def held_out(runs: Sequence[Run]) -> tuple[list[float], statistics.Estimate | None] | None:
+    """Each seed's ranking metric on the speaker folds, or else dev; None unless all have them.
 
     With folds, the stored dev figure is of heard voices and chose nothing, so it is not used.
     """
@@ -64,7 +63,7 @@ def held_out(runs: Sequence[Run]) -> tuple[float, Interval] | None:
         sizes[at] += seed.sizes / len(seeds)
         by_seed.append((seed.value, left_out))
     metric = storage.ranking_metric(runs[0].result)
-    return fmean(seed.value for seed in seeds), interval_of(estimate_over(by_seed, sizes, metric))
+    return [seed.value for seed in seeds], estimate_over(by_seed, sizes, metric)
 
 
 def estimate_over(

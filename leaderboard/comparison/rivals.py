@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ...tasks.metrics import statistics
-from .curves import BUDGET_KEYS, dev_choice, ordered
+from .curves import ordered
 from .readings import Reading
 from .rows import grouped
+from .stops import BUDGET_KEYS, dev_choice
 
 
 def best(rivals: Sequence[Reading]) -> list[Reading]:

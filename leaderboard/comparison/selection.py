@@ -7,10 +7,10 @@ from ..._utils.wording import some
 from ...tasks.metrics import METRICS
 from ..record.schema import flat_config
 from .board import Benchmark, Board
-from .curves import BUDGET_KEYS
 from .naming import RATES, canonical
 from .readings import DEV, SEED, UNSET, Line, Reading, lines, readings, setting
 from .rows import Row, narrowed, with_ids
+from .stops import BUDGET_KEYS
 
 # They say where a run ran or what it was tested on, so the runs of one row may differ in them.
 _NOT_OF_A_SYSTEM = (

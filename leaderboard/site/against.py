@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import UserError
 from ..comparison.curves import ordered
+from ..comparison.estimates import Interval
 from ..comparison.ranking import Scored
 from ..comparison.readings import Reading
 from ..comparison.rivals import alternatives, dev_choices
@@ -12,7 +13,7 @@ from ..comparison.rows import grouped
 from . import axes, captions, wording
 from .captions import Spread
 from .renaming import Renaming
-from .shapes import PAPER_TYPE_PT, Plot, Point, Series
+from .shapes import PAPER_TYPE_PT, Plot, Series
 
 _DIGIT_EMS, _OUTSIDE_EMS = 0.64, 5
 
@@ -58,7 +59,7 @@ def against(
         Series(
             label,
             None,
-            sorted(_point(axis.places[each], each, spread) for each in own),
+            sorted(axes.point(axis.places[r], r.value, _ends(r, spread), metrics[0]) for r in own),
             next((axis.places[each] for each in own if each in chosen), None),
         )
         for label, own in by_label.items()
@@ -86,12 +87,9 @@ def _labeller(readings: Sequence[Reading], rename: Renaming) -> Callable[[Readin
     return lambda reading: wording.printable(rename.joined(part(reading) for part in varying))
 
 
-def _point(x: float, reading: Reading, spread: Spread) -> Point:
+def _ends(reading: Reading, spread: Spread) -> Interval:
     value, deviation = reading.value, reading.deviation or 0
-    ends = reading.interval if spread == "interval" else (value - deviation, value + deviation)
-    return Point(
-        x, *(axes.scale(reading.place.metric) * v for v in (value, *(ends or [value] * 2)))
-    )
+    return reading.interval if spread == "interval" else (value - deviation, value + deviation)
 
 
 def _cost_axis(readings: Sequence[Reading], name: str, rename: Renaming) -> _Axis:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..comparison.board import Board
+from ..comparison.estimates import Interval
 from ..comparison.overall import BASELINE, front_end_name
-from ..comparison.ranking import Entry, Ranking, Scored
+from ..comparison.ranking import Ranking, Scored
 from . import lines, wording
 from .shapes import Point, Series
 
@@ -69,14 +70,17 @@ def scale(metric: str) -> int:
     return 100 if wording.metric(metric).in_percent else 1
 
 
-def point(x: float, entry: Entry, ranking: Ranking) -> Point:
-    ends = entry.interval or (entry.value, entry.value)
-    return Point(x, *(scale(ranking.metric) * value for value in (entry.value, *ends)))
+def point(x: float, value: float, ends: Interval, metric: str) -> Point:
+    return Point(x, *(scale(metric) * each for each in (value, *(ends or (value, value)))))
 
 
 def joined(drawn: Sequence[lines.Line], ranking: Ranking, styles: dict[str, int]) -> list[Series]:
     return [
-        Series(label, styles.get(name), sorted(point(*item, ranking) for item in entries.items()))
+        Series(
+            label,
+            styles.get(name),
+            sorted(point(x, e.value, e.interval, ranking.metric) for x, e in entries.items()),
+        )
         for name, label, entries in drawn
     ]
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ..comparison.curves import ordered
 from ..comparison.naming import Name
+from ..comparison.ranking import Ranking
 from ..comparison.readings import DEV, UNSET, Reading, shared_title
 from ..comparison.rivals import dev_choices
 from ..comparison.rows import grouped
@@ -101,20 +102,25 @@ def choice_sentences(groups: Sequence[Sequence[Reading]], key: str | None, mark:
     return sentences
 
 
+def split_cautions(ranking: Ranking, name: str) -> Iterator[str]:
+    """What a test split that goes by this name shares, or may share, with training."""
+    if ranking.heard:
+        yield f"Training has heard some {ranking.heard} of {name}."
+    if ranking.is_unaudited:
+        yield f"It is unknown what {name} and the training corpus share."
+    if count := ranking.facts.get("repeated_clips"):
+        yield f"Training saw the audio of {wording.counted(count, 'clip')} of {name}."
+
+
 def cautions(readings: Sequence[Reading], rename: Renaming) -> Iterator[str]:
     """What a reader must know of the splits."""
 
     def said(reading: Reading) -> Iterator[str]:
-        if not (ranking := reading.ranking):
+        if reading.ranking:
+            yield from split_cautions(reading.ranking, "{}")
+        else:
             has_folds = "folds" in reading.stop.runs[0].result["data"]
             yield "Choices were made on {}" + ", here speaker folds" * has_folds + "."
-            return
-        if ranking.heard:
-            yield f"Training has heard some {ranking.heard} of {{}}."
-        if ranking.is_unaudited:
-            yield "It is unknown what {} and the training corpus share."
-        if ranking.facts.get("repeated_clips"):
-            yield "Training saw the audio of some clips of {}."
 
     pairs = ((sentence, each) for each in readings for sentence in said(each))
     for sentence, own in grouped(pairs, lambda pair: pair[0]).items():

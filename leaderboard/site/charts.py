@@ -31,7 +31,7 @@ def benchmark_charts(benchmark: Benchmark, board: Board) -> Iterator[Chart]:
 
 def ranking_chart(benchmark: Benchmark, ranking: Ranking) -> Forest:
     shown = ranking.entries[:MAX_FOREST_ROWS]
-    rows = [(entry.name, axes.point(0, entry, ranking)) for entry in shown]
+    rows = [(e.name, axes.point(0, e.value, e.interval, ranking.metric)) for e in shown]
     label = f"{wording.heading(ranking.metric)}, with its 95% interval"
     label += f" (only {too_few})" if (too_few := ranking.summary["too_few"]) else ""
     levels = [
@@ -59,7 +59,11 @@ def _cost_and_size(ranking: Ranking, styles: dict[str, int]) -> Iterator[Plot]:
         values = _counted(entries, cost)
         place, ticks = axes.log_axis(list(values.values()), cost.marks)
         series = [
-            Series(e.name, styles.get(front_end_name(e.row)), [axes.point(place(x), e, ranking)])
+            Series(
+                e.name,
+                styles.get(front_end_name(e.row)),
+                [axes.point(place(x), e.value, e.interval, ranking.metric)],
+            )
             for e, x in values.items()
         ]
         lacking = len(ranking.entries) - len(values)

@@ -1,26 +1,20 @@
 """The curves of swept keys, on what made the choices and on test, as charts and as plain data."""
 
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..._utils.files import digest
 from ..comparison.board import Benchmark, Board, slug
 from ..comparison.choices import chooser
-from ..comparison.curves import BUDGET, Curve, Stop, Sweep, sweeps
-from ..comparison.estimates import estimate_of, held_out, interval_of
+from ..comparison.curves import Curve, Sweep, sweeps
 from ..comparison.ranking import Ranking
+from ..comparison.runs import SplitKey
+from ..comparison.stops import BUDGET, Score, Stop, score
 from ..record.schema import chooses_on_heard_voices
 from . import axes, wording
-from .shapes import Plot, Point, Series
+from .shapes import Plot, Series
 
 _MAX_KEYS, _MAX_SPLITS = 6, 3
-
-
-class _Reading(NamedTuple):
-    stop: Stop
-    value: float
-    interval: tuple[float, float] | None
 
 
 class _Panel(NamedTuple):
@@ -28,7 +22,7 @@ class _Panel(NamedTuple):
 
     sweep: Sweep
     ranking: Ranking | None
-    readings: list[tuple[Curve, list[_Reading]]]
+    readings: list[tuple[Curve, list[Score]]]
 
     @property
     def stops(self) -> list[Stop]:
@@ -59,7 +53,10 @@ def curve_charts(benchmark: Benchmark, board: Board, styles: dict[str, int]) -> 
                 Series(
                     curve.label,
                     own_styles[sweep.curves.index(curve)],
-                    [_point(place(unit * each.stop.x), each, metric) for each in readings],
+                    [
+                        axes.point(place(unit * each.stop.x), each.value, each.interval, metric)
+                        for each in readings
+                    ],
                     place(unit * chosen.x) if (chosen := curve.chosen) else None,
                 )
                 for curve, readings in panel.readings
@@ -87,8 +84,8 @@ def curve_records(board: Board) -> list[dict[str, Any]]:
             "metric": benchmark.rankings[0].metric,
             "chosen": (chosen := curve.chosen) and chosen.x,
             "points": [
-                {"x": stop.x, "value": value, "interval": interval}
-                for stop, value, interval in readings
+                {"x": each.stop.x, "value": each.value, "interval": each.interval}
+                for each in readings
             ],
         }
         for benchmark in board.benchmarks
@@ -100,10 +97,10 @@ def curve_records(board: Board) -> list[dict[str, Any]]:
 
 def _panels(benchmark: Benchmark, sweep: Sweep) -> tuple[list[_Panel], list[str]]:
     """Those that are drawn, and the labels of the test splits that are not."""
-    panels = []
+    panels, metric = [], benchmark.rankings[0].metric
     for ranking in (None, *benchmark.new_voices_first):
         readings = [
-            (curve, list(filter(None, (_reading(stop, ranking) for stop in curve.stops))))
+            (curve, list(filter(None, (_score(stop, ranking, metric) for stop in curve.stops))))
             for curve in sweep.curves
         ]
         if readings := [(curve, own) for curve, own in readings if own[1:]]:
@@ -112,19 +109,16 @@ def _panels(benchmark: Benchmark, sweep: Sweep) -> tuple[list[_Panel], list[str]
     return [panel for panel in panels if panel not in undrawn], [panel.label for panel in undrawn]
 
 
-def _reading(stop: Stop, ranking: Ranking | None) -> _Reading | None:
-    if not ranking:
-        return _Reading(stop, *found) if (found := held_out(stop.runs)) else None
-    splits = [split for split in stop.splits(ranking.key) if ranking.metric in split.metrics]
-    if not splits:
-        return None
-    value = fmean(split.metrics[ranking.metric] for split in splits)
-    return _Reading(stop, value, interval_of(estimate_of(splits, ranking.metric)))
+def _score(stop: Stop, ranking: Ranking | None, metric: str) -> Score | None:
+    return score(stop, ranking and _same_clips(stop, ranking.key), metric)
 
 
-def _point(x: float, reading: _Reading, metric: str) -> Point:
-    values = reading.value, *(reading.interval or [reading.value] * 2)
-    return Point(x, *(axes.scale(metric) * value for value in values))
+def _same_clips(stop: Stop, split: SplitKey) -> SplitKey:
+    """A row of another training set may have them under another fingerprint."""
+    alike = [
+        own for own in stop.row.scored if (own.name, own.grouping) == (split.name, split.grouping)
+    ]
+    return alike[0] if alike and split not in alike else split
 
 
 def _own_styles(sweep: Sweep, styles: dict[str, int]) -> list[int]:

@@ -14,7 +14,7 @@ from ..comparison.ranking import Entry, Ranking
 from ..comparison.readings import lines, readings
 from ..typesetting.latex import latex
 from ..typesetting.tables import Cell, Heading, Table, markdown
-from . import conditions, corpora, marks, verdicts, wording
+from . import captions, conditions, corpora, marks, verdicts, wording
 from .renaming import Renaming
 from .side_by_side import SideBySide
 
@@ -219,10 +219,5 @@ def _ranking_table(benchmark: Benchmark, ranking: Ranking) -> tuple[list[list[st
     notes.append(verdicts.resampling(ranking))
     for name, value in ranking.baselines.items():
         notes.append(f"Baseline {name}: {wording.with_unit(value, first)}.")
-    if ranking.heard:
-        notes.append(f"Some test {ranking.heard} were heard in training.")
-    if ranking.is_unaudited:
-        notes.append(f"{wording.UNAUDITED}.")
-    if count := ranking.facts.get("repeated_clips"):
-        notes.append(f"Training saw the audio of {wording.counted(count, 'test clip')}.")
+    notes += captions.split_cautions(ranking, ranking.label)
     return [header, *cells], [*notes, *legend.lines]

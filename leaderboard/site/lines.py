@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tasks.metrics import statistics
-from ..comparison.curves import BUDGET_KEYS
 from ..comparison.naming import Name
 from ..comparison.overall import front_end_name
 from ..comparison.ranking import Entry
 from ..comparison.rows import choice_key, dev_loss, grouped
+from ..comparison.stops import BUDGET_KEYS
 from ..record.schema import chooses_on_heard_voices
 
 Placed = tuple[float, Entry]

@@ -41,7 +41,10 @@ def latex(tables: Sequence[Table], width_pt: float | None = None) -> str:
         else:
             lines.append(_comment(" ".join([table.whole_caption, *table.notes])))
     for number, own in enumerate(floats):
-        lines += ["", *[r"\clearpage"] * (number > 0 == number % _WAITING_FLOATS), *own]
+        lines.append("")
+        if number > 0 and number % _WAITING_FLOATS == 0:
+            lines.append(r"\clearpage")
+        lines += own
     return "\n".join(lines) + "\n"
 
 
