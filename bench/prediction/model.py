@@ -32,7 +32,8 @@ from .segments import find_segments
 
 Verdict = dict[str, Any]
 OK, NO_SPEECH, UNKNOWN, ERROR = "ok", "no_speech", "unknown", "error"
-_PROBED_CLIPS, _BLOCK_CLIPS = 8, 1024
+_BLOCK_CLIPS = 1024
+_PROBED_CLIPS, _PROBED_SAMPLES = 8, 60 * SAMPLE_RATE
 _HARMLESS_SAMPLES = 6 * SAMPLE_RATE  # without a voice, as at the ends of ordinary clips
 
 
@@ -65,11 +66,11 @@ class Model:
         self._rejection = Rejection(result, self._names, reject)
         self.languages = [self._names[position] for position in self._allowed]
         """Those that it may answer."""
-        options = {"languages": languages, "priors": priors, "reject": reject}
-        options["precision"] = overrides.get("precision")
-        given = "+".join(name for name, value in options.items() if value is not None)
-        effects = [*map(str, weights.round(6)), reject, options["precision"]]
-        self.id = f"{result['id']} {given or 'plain'}-{digest(effects)[:4]}"
+        given = {"languages": languages, "priors": priors, "reject": reject}
+        given["precision"] = overrides.get("precision")
+        options = "+".join(name for name, value in given.items() if value is not None) or "plain"
+        effects = [*map(str, weights.round(6)), reject, given["precision"]]
+        self.id = f"{result['id']} {options}-{digest(effects)[:4]}"
         """Of the run, and of the options that change its verdicts."""
 
     def __call__(self, wave: Any, sample_rate: float) -> Verdict:
@@ -90,10 +91,8 @@ class Model:
         """A clip is scored whole, unless what has no voice would outvote the rest."""
         heard = list(self._listen(clips))
         spans = list(map(_spans_to_score, heard))
-        rows, (starts, ends) = (
-            np.arange(len(clips)).repeat(list(map(len, spans))),
-            np.vstack(spans).T,
-        )
+        rows = np.arange(len(clips)).repeat(list(map(len, spans)))
+        starts, ends = np.vstack(spans).T
         parts = iter(self._system.predict(as_clips(clips, (rows, starts, ends))))
         found = [self._joined(list(islice(parts, len(own))), np.diff(own)[:, 0]) for own in spans]
         return self._judged(found, [steps.is_voiced.any() for steps in heard])
@@ -103,9 +102,8 @@ class Model:
         cuts = _, starts, ends = cover(clip.with_columns(clip=0), step_seconds)
         firsts, lasts = next(self._listen(clip)).spans.T
         is_voiced = np.searchsorted(firsts, ends) > np.searchsorted(lasts, starts, "right")
-        found = self._judged(
-            self._system.predict(as_clips(clip, cuts), MAX_WINDOW_SECONDS), is_voiced
-        )
+        parts = self._system.predict(as_clips(clip, cuts), MAX_WINDOW_SECONDS)
+        found = self._judged(parts, is_voiced)
         return [
             {"start": seconds_of(start), "end": seconds_of(end), **verdict}
             for start, end, verdict in zip(starts.tolist(), ends.tolist(), found, strict=True)
@@ -159,11 +157,10 @@ class Model:
         """False if the run's dev is here, and is what the detector misses, as whistling is."""
         with suppress(UserError):
             dev = read_scores(self._run_dir, "dev")
-            dev = dev.gather_every(max(1, len(dev) // _PROBED_CLIPS))
-            if (
-                not any(map(missing_or_empty, dev["path"]))
-                and have_voices(with_sample_spans(dev)).mean() < 0.5
-            ):
+            dev = with_sample_spans(dev.gather_every(max(1, len(dev) // _PROBED_CLIPS)))
+            end = pl.min_horizontal("end_sample", pl.col("start_sample") + _PROBED_SAMPLES)
+            is_here = not any(map(missing_or_empty, dev["path"]))
+            if is_here and have_voices(dev.with_columns(end)).mean() < 0.5:
                 say("No voice is found in this run's own dev clips, so none will be required.")
                 return False
         return True

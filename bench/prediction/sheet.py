@@ -15,18 +15,8 @@ from ...tasks.manifest.tables import read_table
 from .model import ERROR, NO_SPEECH, OK, UNKNOWN, Model, Verdict
 
 Row = dict[str, Any]
-_FIRST = (
-    "path",
-    "start",
-    "end",
-    "id",
-    "label",
-    "status",
-    "language",
-    "probability",
-    "text",
-    "error",
-)
+_CLIP = ("path", "start", "end", "id", "label")
+_FIRST = (*_CLIP, "status", "language", "probability", "text", "error")
 _ALWAYS = ("path", "status", "language", "probability", "error")
 _LAST = ("audio_key", "run")
 _PREFIX = "p_"
@@ -34,8 +24,10 @@ _DONE = (OK, NO_SPEECH, UNKNOWN)
 
 
 class Sheet:
-    """It has a row for each span of a file. Only a row that failed or whose audio has changed is
-    filled in again, so whatever the user has added or corrected stays."""
+    """A row for each span of a file, which is filled in again only if it failed or has changed.
+
+    So whatever the user has added or corrected stays.
+    """
 
     def __init__(self, path: Path, model: Model) -> None:
         self._path, self._model = path, model
@@ -51,10 +43,9 @@ class Sheet:
         with suppress(KeyError, ValueError):
             row = self._earlier[audio_key]
             shares = {name: _number(row[column]) for column, name in self._columns.items()}
-            if (language := row["language"] or None) and shares[language] != _number(
-                row["probability"]
-            ):
-                return None
+            language = row["language"] or None
+            if language and shares[language] != _number(row["probability"]):
+                return None  # the user has corrected it
             ranked = dict(sorted(shares.items(), key=lambda pair: -pair[1]))
             text = {"text": row["text"]} if self._model.writes_text else {}
             return {"status": row["status"], "language": language, "probabilities": ranked, **text}
@@ -86,10 +77,8 @@ class Sheet:
         row = dict.fromkeys(_ALWAYS) | {name: found[name] for name in _FIRST if name in found}
         row |= {column: shares.get(language) for column, language in self._columns.items()}
         row |= {"audio_key": audio_key, "run": self._model.id}
-        if not self._is_here:
-            row["path"] = str(
-                Path(row["path"]).absolute()
-            )  # a manifest's paths start at its folder
+        if not self._is_here:  # a manifest's paths start at its folder
+            row["path"] = str(Path(row["path"]).absolute())
         old = self._rows.pop(place := self._place(row), {})
         is_current = old.get("audio_key") == audio_key and old.get("status", ERROR) != ERROR
         self._rows[place] = row | old if is_current else old | row
@@ -117,11 +106,8 @@ class Sheet:
         if not needed.issubset(table.columns):
             raise UserError(f"{self._path} exists, and holds no predictions. Name another file.")
         rows = [{name: unguarded(cell) for name, cell in row.items()} for row in table.to_dicts()]
-        if (
-            rows
-            and not self._path.read_bytes().endswith(b"\n")
-            and run.startswith(rows[-1]["run"], 0, -1)
-        ):
+        is_cut = rows and not self._path.read_bytes().endswith(b"\n")
+        if is_cut and run.startswith(rows[-1]["run"], 0, -1):
             rows.pop()  # it was being written when the disk filled up
         if others := {row["run"] for row in rows} - {run, ""}:
             raise UserError(
