@@ -2,7 +2,7 @@ PYTHON ?= python3
 FLOORS ?= build/floors
 BIN := .venv/bin
 
-.PHONY: demo docs test test-floors test-slurm lint
+.PHONY: demo docs test test-all test-floors test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/lidbench demo
@@ -15,7 +15,10 @@ docs: .venv/installed
 # processes, which would each compile the package if no bytecode were kept.
 test: .venv/installed
 	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest -n 2 --dist worksteal
+		$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_OPTIONS)
+
+test-all: PYTEST_OPTIONS = --slow
+test-all: test
 
 # A second environment, with the lowest version that pyproject.toml admits of each dependency.
 test-floors: FLOOR_TESTS ?= tests/tasks

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -44,6 +45,24 @@ def demo_is_decoded_once():
 
     with mock.patch.object(audio, "inspect", quickly):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen = Counter()
+
+    def is_slow(item):
+        seen[name := item.nodeid.partition("[")[0]] += 1
+        mark = item.get_closest_marker("slow")
+        return mark and seen[name] > mark.kwargs.get("after", 0)
+
+    if not config.getoption("--slow"):
+        slow = dict.fromkeys(filter(is_slow, items))
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
 
 
 def pytest_collection_finish():

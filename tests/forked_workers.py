@@ -35,7 +35,9 @@ def start(usual_environment, environment, stack):
 
 
 def _read_on_import(environment):
-    return {name: value for name, value in environment.items() if name.startswith("HF_")}
+    return {
+        name: value for name, value in environment.items() if name.startswith(("HF_", "PYTHON"))
+    }
 
 
 class _Forked:

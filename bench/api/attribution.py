@@ -7,7 +7,7 @@ from ... import UserError
 from ..._utils.files import read_json
 from ..._utils.progress import say
 from ...leaderboard.comparison.finding import run_folder
-from ...leaderboard.record.layout import ATTRIBUTION_FILE, MEMBERS_FOLDER
+from ...leaderboard.record.layout import ATTRIBUTION_FILE
 from ...leaderboard.record.schema import Attribution
 from ..attribution import sampling
 from ..attribution.layers import attribute_layers
@@ -18,7 +18,7 @@ from ..runs.integrity import damaged_files
 from ..runs.results import save_attribution
 from ..systems.network import Network
 from ..systems.own_corpus import own_corpus
-from ..systems.restore import restore
+from ..systems.restore import restore_network
 
 
 def attribute(
@@ -34,11 +34,7 @@ def attribute(
     if minutes is not None and audio is not None:
         raise UserError("--minutes is not used with --audio, which takes the whole clip. Keep one.")
     overrides, run_dir = flatten(keys), run_folder(run)
-    system = restore(run_dir, overrides, trust, reads_corpus=audio is None)
-    if not isinstance(system, Network):
-        members = run_dir / MEMBERS_FOLDER
-        instead = f"one of its members, in {members}" if members.is_dir() else "a trained run"
-        raise UserError(f"{run} is a {system.kind} run, with no states of its own. Give {instead}.")
+    system = restore_network(run_dir, overrides, trust, reads_corpus=audio is None)
     if audio is not None:
         feed = system.live_feed(system.windows(readable([Path(audio)], overrides)))
         frame = _baseline_frame(system, run_dir)

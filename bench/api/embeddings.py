@@ -24,7 +24,7 @@ from ..objectives.scoring import run_over
 from ..prediction import inputs
 from ..systems.network import Network
 from ..systems.own_corpus import own_corpus
-from ..systems.restore import restore
+from ..systems.restore import restore_network
 
 _INTERNAL = ("origin", *AUDIO_KEY, FAULT, LOST, inputs.NAME, inputs.GIVEN_ID)
 
@@ -51,9 +51,7 @@ def embeddings(
     """
     overrides = flatten(keys)
     columns = {} if audio is None else inputs.take_columns(overrides)
-    system = restore(run, overrides, trust, reads_corpus=audio is None)
-    if not isinstance(system, Network):
-        raise UserError(f"{run} is a {system.kind} run, with no states of its own. Give another.")
+    system = restore_network(run, overrides, trust, reads_corpus=audio is None)
     indices, vectors_of = _chosen(system, state)
     if audio is None:
         with own_corpus(system, indices) as (_, feed):

@@ -12,6 +12,7 @@ from ... import UserError, upstreams
 from ..._utils.progress import say
 from ...leaderboard.comparison.finding import run_folder
 from ...leaderboard.record.identity import same_signatures
+from ...leaderboard.record.layout import MEMBERS_FOLDER
 from ...leaderboard.record.schema import Result
 from ...leaderboard.record.storage import read_result, read_scores, with_sample_spans
 from ...tasks.audio.paths import file_of
@@ -68,6 +69,20 @@ def restore(
     if precision == "fp32" and isinstance(system, Network):
         system.model.head_precision = "fp32"
     return system
+
+
+def restore_network(
+    run: str | Path, overrides: Settings, trust: bool, reads_corpus: bool
+) -> Network:
+    """The same for a system that has states. A fusion is refused before its members are loaded."""
+    members = run_folder(run) / MEMBERS_FOLDER
+    system = None if members.is_dir() else restore(run, overrides, trust, reads_corpus)
+    if isinstance(system, Network):
+        return system
+    kind, instead = (
+        (system.kind, "a trained run") if system else ("fused", f"one of its members, in {members}")
+    )
+    raise UserError(f"{run} is a {kind} run, with no states of its own. Give {instead}.")
 
 
 def stored_config(

@@ -193,9 +193,7 @@ def _why_not(
 
 def _why_none(left_out: Mapping[str, str]) -> str:
     reasons = [f"Not counted: {name}, as {why}." for name, why in left_out.items()]
-    more = (
-        f" {len(reasons) - _LISTED} more splits do not count either." if reasons[_LISTED:] else ""
-    )
+    more = f" Also not counted: {len(reasons) - _LISTED} more." if reasons[_LISTED:] else ""
     return " ".join(reasons[:_LISTED]) + more
 
 

@@ -194,6 +194,7 @@ def test_a_task_names_the_songs_whose_lyrics_do_not_fit(tiny, songs, task, monke
     assert f"Check the lyrics of {unfit}." in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_a_sweep_leaves_out_what_means_nothing(tiny, songs):
     keys = {"task": "lyrics-alignment", "data": songs, "upstream": [tiny, "fbank"]}
     assert sweep(dry_run=True, **keys)["estimated_seconds"] > 0

@@ -118,6 +118,7 @@ def speech(tmp_path_factory):
     ],
     ids=lambda keys: keys["head"],
 )
+@pytest.mark.slow(after=3)
 def test_a_run_predicts_its_stored_scores(speech, keys):
     result = run(keys, data=speech, upstream="fbank", layer_norm=False)
     assert result["metrics"]["dev"]["accuracy"] > 0.5

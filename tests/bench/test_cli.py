@@ -88,6 +88,7 @@ def test_wrong_input_stops_before_any_download(lidbench, tmp_path, monkeypatch):
     assert "no finished run" in lidbench("predict", tmp_path, tmp_path / "eng", status=2)
 
 
+@pytest.mark.slow
 def test_without_a_network_the_demo_finishes_fbank_and_says_what_is_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

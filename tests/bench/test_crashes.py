@@ -96,6 +96,7 @@ def interrupted(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.slow
 def test_a_sweep_killed_at_random_moments_resumes_to_the_unbroken_scores():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
     done = subprocess.run([sys.executable, script, "--kills=8"], capture_output=True, text=True)
@@ -324,6 +325,7 @@ class Stubborn(torch.nn.Module):
 
 
 @pytest.mark.parametrize("command", ["run", "sweep"])
+@pytest.mark.slow(after=1)
 def test_ctrl_c_ends_every_process_without_a_traceback(toy, command):
     Path("stubborn.py").write_text(STUBBORN)
     process = subprocess.Popen(

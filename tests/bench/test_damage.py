@@ -55,6 +55,7 @@ def in_this_process(monkeypatch):
 
 
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
+@pytest.mark.slow(after=1)
 def test_a_run_with_any_file_damaged_is_pending_and_redone_alone(toy, harm):
     keys = QUICK | {"data": toy, "seed": [1, 2]}
     folder, other = (Path(result["run_dir"]) for result in sweep(keys)["runs"])
@@ -143,6 +144,7 @@ def grid(toy, monkeypatch):
         (NetworkRunner, "score", ""),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_a_cache_deleted_at_any_step_is_extracted_again(grid, monkeypatch, owner, step, part):
     def delete_then_do(*arguments):
         calls.append(step)

@@ -85,6 +85,7 @@ def run_kind(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if not kind.startswith("lyrics")])
+@pytest.mark.slow(after=6)
 def test_a_network_has_both_signatures(kind, run_kind):
     signatures = run_kind(kind)["system"]["signatures"]
     assert [np.count_nonzero(part) > 4 for part in signatures.values()] == [True] * 2

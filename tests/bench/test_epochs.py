@@ -105,6 +105,7 @@ def test_a_checkpoint_beyond_the_end_is_not_taken(keys, steps):
         ({"cache.max_gb": 0}, False),
     ],
 )
+@pytest.mark.slow(after=3)
 def test_more_epochs_go_on_where_the_rates_allow(recipe, goes_on, keys, steps):
     shorter = run(keys | recipe, train={"epochs": 2})
     steps.taken.clear()

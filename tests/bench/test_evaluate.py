@@ -64,6 +64,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(after=3)
 def test_every_kind_gets_the_scores_of_a_run_that_had_the_sets_from_the_start(kind, monkeypatch):
     save_tiny(Path("tiny"))
     save_classifier(Path("classifier"))
@@ -87,6 +88,7 @@ def test_every_kind_gets_the_scores_of_a_run_that_had_the_sets_from_the_start(ki
 
 
 @pytest.mark.parametrize("feed", ["auto", "live"])
+@pytest.mark.slow(after=1)
 def test_a_folder_takes_one_pass_and_keeps_its_rows(feed, seen):
     grid = {"data": "old/manifest.csv", "upstream": spy("Spectra"), "seed": "1,2"}
     sweep(QUICK | grid, layers="0,1", head=["linear", spy("Dropped")], train={"minutes": 0.05})

@@ -72,6 +72,7 @@ def outputs(restored, waves):
 
 
 @torch.no_grad()
+@pytest.mark.slow(after=11)
 def test_batches_of_one_and_sixteen_give_the_same_logits(restored):
     speech = demo_waves(1)[0]
     short = [speech[500 * number : 1100 * number + 400] for number in range(14)]
@@ -102,6 +103,7 @@ def test_equal_channels_score_as_the_mono_file(few, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["wav2vec2", "data2vec-audio"])
+@pytest.mark.slow(after=1)
 def test_finetuning_on_one_five_and_ten_frames_gives_a_finite_loss(model_type, tmp_path):
     rows = toy_rows(tmp_path, sizes=[("train", 3), ("dev", 1), ("test", 1)])
     for number, row in enumerate(row for row in rows if row["split"] == "train"):

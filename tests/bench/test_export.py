@@ -150,6 +150,7 @@ def predicted(result, waves):
 
 
 @pytest.mark.parametrize("kind", KINDS if os.environ.get("LIDBENCH_EXPORT_ALL") else EXPORTED)
+@pytest.mark.slow(after=2)
 def test_the_file_gives_what_predict_does_at_any_length(kind, run_of, file_of):
     result, path = run_of(kind), file_of(kind)["path"]
     onnx.checker.check_model(path)

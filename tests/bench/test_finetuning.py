@@ -68,6 +68,7 @@ def changed(monkeypatch):
         ("conformer", {"tuning": "lora"}, r"linear_[qv]\.lora_B"),
     ],
 )
+@pytest.mark.slow(after=7)
 def test_one_step_changes_exactly_the_promised_tensors(
     model, keys, promised, toy, tmp_path, changed
 ):
@@ -107,6 +108,7 @@ def test_recomputing_activations_changes_no_score(toy, tmp_path):
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
+@pytest.mark.slow(after=1)
 def test_a_finetuned_run_predicts_the_same_in_a_new_process(tuning, toy, tmp_path):
     train = {"epochs": 3, "upstream_lr": 1e-2}
     result = run(data=toy, upstream=save_tiny(tmp_path / "m"), tuning=tuning, train=train)

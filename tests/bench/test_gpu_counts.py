@@ -71,6 +71,7 @@ def test_a_model_with_its_own_forward_plans_no_attention():
 
 
 @pytest.mark.parametrize(("family", "transformers_launches"), [("wav2vec2", 642), ("wavlm", 1347)])
+@pytest.mark.slow
 def test_24_blocks_on_real_lengths_launch_less_than_transformers(family, transformers_launches):
     name = save_tiny(Path("m"), family, num_hidden_layers=24, **PRE_NORM)
     with simulated_gpu(has_values=False) as gpu:
@@ -119,6 +120,7 @@ def test_extraction_from_files_to_a_store(feed, launches, names, tmp_path, monke
     ],
     ids=["linear", "live", "xvector", "ecapa", "ctc", "finetuning", "finetuning-wavlm"],
 )
+@pytest.mark.slow(after=4)
 def test_a_training_step(keys, launches, syncs, names, tmp_path):
     keys = keys | {"upstream": names[keys.get("upstream", "xls-r")]}
     with simulated_gpu() as gpu:

@@ -210,6 +210,7 @@ def test_select_trains_nothing_changes_no_file_and_leaves_one_row(toy, monkeypat
     ],
     ids=str,
 )
+@pytest.mark.slow(after=2)
 def test_a_further_test_set_is_added_to_the_run_as_if_it_had_been_there(
     system, toy, tmp_path, monkeypatch
 ):

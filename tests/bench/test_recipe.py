@@ -111,6 +111,7 @@ def test_on_folds_finetuning_must_beat_the_frozen_system_clearly():
 
 
 @pytest.mark.parametrize("has_folds", [False, True])
+@pytest.mark.slow(after=1)
 def test_finetuning_that_only_harms_leaves_the_frozen_system(has_folds, tmp_path, rates):
     rows = toy_rows(tmp_path)
     for row in rows if has_folds else ():

@@ -60,6 +60,7 @@ def heard(monkeypatch):
     return take
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_repeats_the_batches_steps_and_weights(toy, monkeypatch):
     Path("logging_head.py").write_text(LOGGING_HEAD)
     keys = QUICK | {"data": toy, "head": "logging_head.py:Logging", "window.train_seconds": 0.5}

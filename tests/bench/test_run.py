@@ -63,6 +63,7 @@ def test_test_labels_decide_nothing(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("layer_norm", [True, False])
+@pytest.mark.slow(after=2)
 def test_the_three_feeds_give_the_same_scores(toy, tmp_path, precision, layer_norm):
     keys = {"upstream": save_tiny(tmp_path / "m"), "precision": precision, "layer_norm": layer_norm}
     feeds = ["pooled", "frames", "live"]

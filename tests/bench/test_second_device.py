@@ -70,6 +70,7 @@ def test_upstreams_give_the_same_states(name, tmp_path):
 @pytest.mark.parametrize(
     ("system", "model"), [*((system, H100) for system in SYSTEMS), ("xvector", APPLE)]
 )
+@pytest.mark.slow(after=3)
 def test_heads_train_predict_and_are_attributed(system, model, keys, monkeypatch):
     keys = keys | {"upstream": spy("Spectra")} | SYSTEMS[system]
     clip = keys["data"].parent / "eng" / "test0.wav"
@@ -107,6 +108,7 @@ def test_finetuning_gives_the_same_scores(tuning, model, keys, tmp_path):
         (T4, "fp16", {"tuning": "full", "train.head_first": False}),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_default_runs_give_the_scores_of_fp32_within_rounding(model, precision, more, keys, tiny):
     keys = keys | {"upstream": tiny} | more
     clip = keys["data"].parent / "eng" / "test0.wav"

@@ -39,6 +39,7 @@ def shortened(monkeypatch):
     monkeypatch.setattr(storing, "_ROUNDS", 1)
 
 
+@pytest.mark.slow
 def test_every_job_reports_both_sides(toy, tmp_path, shortened):
     upstream = save_tiny(tmp_path / "m")
     rows = measure(data=toy, upstream=upstream, precision="fp32", train={"epochs": 1})["rows"]

@@ -49,6 +49,7 @@ def assert_same(found, expected, tolerance=0.0):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow(after=2)
 def test_a_stack_learns_what_autograd_and_adam_do(recipe, keys, monkeypatch):
     keys |= {"layers": [1, "weighted"], "train.lr": 0.03, "seed": [1, 2]} | RECIPES[recipe]
     stacked = results(together(keys, "stacked"))

@@ -206,6 +206,7 @@ def test_kills_during_extraction_and_training_resume_to_the_unbroken_scores(
     assert resumed["training"]["history"] == unbroken["training"]["history"]
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_one_cache_at_once(toy, seen):
     keys = [f"{key}={value}" for key, value in (QUICK | {"data": toy}).items()]
     processes = [start_sweep(*keys, f"seed=1,{seed}") for seed in (2, 3)]

@@ -74,6 +74,7 @@ def test_audio_is_decoded_again_once_it_changes(names, index, tmp_path):
     assert (changed != first, same, decoded) == (True, second, ["0.wav"])
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_or_cut_in_the_index_is_believed(names, index, tmp_path):
     expected, _ = index(names[:1])
     (path,) = (tmp_path / "cache" / "audio").glob("??")

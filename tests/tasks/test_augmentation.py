@@ -76,6 +76,7 @@ def musan(tmp_path):
 
 
 @pytest.mark.parametrize("given", [False, True])
+@pytest.mark.slow(after=1)
 def test_speech_is_mixed_within_a_tenth_of_a_decibel_of_kaldis_snrs(musan, given):
     data = prepared(DEMO_MANIFEST, **({"musan": musan} if given else {}))
     for name, wanted in KALDI_SNRS_DB.items():

@@ -219,13 +219,15 @@ def test_shared_recordings_and_a_publishers_overlap_show_on_the_page(recordings,
     repeat = recordings[0] | {"split": "test"}
     facts = check(tmp_path, [*recordings, repeat], official=True)
     assert [facts["splits"]["test"][key] for key in ("heard_clips", "repeated_clips")] == [11, 1]
-    found = sweep(data=str(tmp_path / "m.csv"), upstream="fbank")
+    found = sweep(data=str(tmp_path / "m.csv"), upstream="fbank", head="lda")
     page = Path(found["leaderboard"]).read_text("utf-8")
     assert "Recordings seen in training" in page and "1 clip also in training" in page
 
 
 def test_predict_takes_a_channel_and_reports_lost_time(demo, tmp_path, capsys):
-    trained = run(data=str(write_rows(tmp_path / "m.csv", with_dev(demo))), upstream="fbank")
+    trained = run(
+        data=str(write_rows(tmp_path / "m.csv", with_dev(demo))), upstream="fbank", head="lda"
+    )
     sides = [audio.read(row["path"], 0, 2 * RATE) for row in (demo[0], demo[-2])]
     call = write_audio(tmp_path / "call.wav", np.stack(sides, axis=1))
     alone = [write_audio(tmp_path / f"{n}.wav", side) for n, side in enumerate(sides)]
@@ -303,6 +305,7 @@ def test_the_demo_repeats_nothing(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_people_who_read_the_same_prompts_are_no_copies(tmp_path):
     found = check_corpus(str(SHARED_CORPORA / "speech"), tmp_path)["audit"]
     assert found["overlapping_train"] == found["heard_recordings"] == found["without_sound"] == {}

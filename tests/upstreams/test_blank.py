@@ -89,6 +89,7 @@ def test_the_tokenizer_names_the_blank_and_the_word_break(tmp_path):
     assert (model.blank, model.texts) == (1, ["a", "", " ", " b"])
 
 
+@pytest.mark.slow
 def test_real_weights_in_fairseqs_order_transcribe_as_before(tmp_path):
     card = fetch_or_skip("wav2vec2-base-960h-logits").card
     source, _ = on_disk(card, card.source.removeprefix("hf:"))

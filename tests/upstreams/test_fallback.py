@@ -142,6 +142,7 @@ def test_threads_wait_for_one_self_test(capsys):
 
 
 @pytest.mark.parametrize("fault", ["raises", "wrong"])
+@pytest.mark.slow(after=2)
 def test_a_run_finishes_with_the_right_scores(wavlm, toy, precision, fault, damage, capsys):
     def scores(folder):
         keys = {"upstream": wavlm, "precision": precision, "out": folder, "cache.dir": folder}

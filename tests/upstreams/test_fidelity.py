@@ -53,6 +53,7 @@ def assert_faithful(name, folder, waves, trim=False):
 
 
 @pytest.mark.parametrize("cards", ARCHITECTURES)
+@pytest.mark.slow(after=3)
 def test_random_weights_match_transformers(cards, tmp_path):
     model_type, settings = ARCHITECTURES[cards]
     name = save_checkpoint(tmp_path / "model", model_type, **settings)
@@ -88,6 +89,7 @@ def test_a_pytorch_model_bin_matches_transformers(model_type, saved_class, is_zi
         "whisper-small-trim",
     ],
 )
+@pytest.mark.slow(after=4)
 def test_real_weights_match_transformers(name):
     assert len(fetch_or_skip(name).revision) == 40
     card = resolve(name)

@@ -132,6 +132,7 @@ def test_dropout_follows_torchs_seed_and_keeps_the_mean():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto", pytest.param("int8", marks=needs_int8)])
+@pytest.mark.slow(after=3)
 def test_lanes_change_neither_states_nor_order_nor_threads(name, precision, two_threads):
     upstream, (wave,) = load(name, precision), demo_waves(1)
     waves = [wave[:8000], wave[:20_000].flip(0), wave[:4000], wave[:400], wave[:300]]
