@@ -78,7 +78,7 @@ class Sheet:
         row |= {column: shares.get(language) for column, language in self._columns.items()}
         row |= {"audio_key": audio_key, "run": self._model.id}
         if not self._is_here:  # a manifest's paths start at its folder
-            row["path"] = str(Path(row["path"]).absolute())
+            row["path"] = str(Path(verdict["path"]).absolute())
         old = self._rows.pop(place := self._place(row), {})
         is_current = old.get("audio_key") == audio_key and old.get("status", ERROR) != ERROR
         self._rows[place] = row | old if is_current else old | row
