@@ -10,6 +10,7 @@ import pytest
 from helpers import DEMO, toy_manifest
 
 from lidbench._utils import workers
+from lidbench._utils.memory import keep_freed_memory
 from lidbench.tasks import audio
 
 os.environ["WANDB_MODE"] = "offline"
@@ -69,6 +70,7 @@ def pytest_collection_finish():
     # Each full collection would walk through all of torch and transformers.
     gc.freeze()
     gc.set_threshold(20_000)
+    keep_freed_memory()  # as the command does
 
 
 @pytest.fixture(scope="session")

@@ -61,6 +61,7 @@ ONLY_PLANNED = {
     "lidbench sweep ml-superb": "it has 64 cells",
     "launcher: slurm": "it needs a cluster",
 }
+SLOW_PAGES = ("ml-superb.md", "sweeps.md")
 WAVE = torch.from_numpy(tone(300, 1))
 SHORTER = {"train.epochs": "1", "train.batches_per_epoch": "4"}
 SMALLER = {"head_options.gaussians": "4", "head_options.dimensions": "4"}
@@ -215,7 +216,12 @@ def reader(checkpoints, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page != EXTENDING], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        for page in PAGES
+        if page != EXTENDING
+    ],
 )
 def test_the_examples_run(page, reader, subtests):
     for kind, text in examples_of(page):

@@ -30,6 +30,7 @@ QUICK = {"upstream": spy("Spectra"), "train.epochs": 10, "train.batch_size": 8, 
 
 
 @pytest.mark.parametrize("head", ["linear", spy("SmallEcapa")])
+@pytest.mark.slow(after=1)
 def test_attributions_are_complete_and_find_the_planted_state(head, toy):
     folder = run(QUICK, data=toy, head=head, window={"eval_seconds": 0.4})["run_dir"]
     found = attribute(folder)

@@ -18,6 +18,7 @@ QUICK = {"upstream": spy("Spectra"), "train.epochs": 2, "train.batch_size": 8}
 TRAIN_CLIPS, OTHER_CLIPS = 24, 15
 
 
+@pytest.mark.slow
 def test_folds_and_seeds_share_features_and_one_ranking(toy, seen):
     outcome = sweep(QUICK, data=toy, augment="none,2fold,5fold", seed="1,2")
     assert len(seen()) == (1 + 1 + 4) * TRAIN_CLIPS + OTHER_CLIPS

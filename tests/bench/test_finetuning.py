@@ -108,7 +108,7 @@ def test_recomputing_activations_changes_no_score(toy, tmp_path):
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_a_finetuned_run_predicts_the_same_in_a_new_process(tuning, toy, tmp_path):
     train = {"epochs": 3, "upstream_lr": 1e-2}
     result = run(data=toy, upstream=save_tiny(tmp_path / "m"), tuning=tuning, train=train)

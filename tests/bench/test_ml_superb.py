@@ -75,6 +75,7 @@ def runs(release, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 def test_each_task_is_its_own_experiment(runs):
     assert len({result["run_dir"] for result in runs.values()}) == 8
     sizes = {name: result["data"]["splits"]["train"]["clips"] for name, result in runs.items()}

@@ -30,6 +30,7 @@ def speakers(rng, unequal):
     [(5, 5, 1, False), (9, 5, 1, True), (30, 5, 1, True), (30, 10, 0.5, False),
      (5, 2, 0, True), (9, 9, 0, False), (30, 30, 0, True)],
 )  # fmt: skip
+@pytest.mark.slow(after=3)
 def test_intervals_cover_and_equal_systems_get_no_winner(voices, languages, named, is_unequal):
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "intervals.py"))
     rates = script["simulate"](voices, languages, named, is_unequal, test_sets=120)

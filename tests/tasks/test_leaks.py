@@ -215,6 +215,7 @@ def test_spans_of_a_copied_recording_are_heard_and_stop_where_they_overlap(recor
         check(tmp_path, [*seen, as_test(copy, start=12.5, end=16)])
 
 
+@pytest.mark.slow
 def test_shared_recordings_and_a_publishers_overlap_show_on_the_page(recordings, tmp_path):
     repeat = recordings[0] | {"split": "test"}
     facts = check(tmp_path, [*recordings, repeat], official=True)
@@ -226,7 +227,9 @@ def test_shared_recordings_and_a_publishers_overlap_show_on_the_page(recordings,
 
 def test_predict_takes_a_channel_and_reports_lost_time(demo, tmp_path, capsys):
     trained = run(
-        data=str(write_rows(tmp_path / "m.csv", with_dev(demo))), upstream="fbank", head="lda"
+        data=str(write_rows(tmp_path / "m.csv", with_dev(demo))),
+        upstream="fbank",
+        train={"epochs": 1},
     )
     sides = [audio.read(row["path"], 0, 2 * RATE) for row in (demo[0], demo[-2])]
     call = write_audio(tmp_path / "call.wav", np.stack(sides, axis=1))

@@ -61,6 +61,7 @@ def test_a_recogniser_keeps_the_contract(tmp_path):
     assert [finding for finding in check(card(tmp_path / "m", "pllr")) if not finding.passed] == []
 
 
+@pytest.mark.slow
 def test_real_pllr_matches_transformers():
     located = fetch_or_skip("wav2vec2-base-960h-pllr")
     upstream, (wave,) = load(located.card.name, "fp32"), demo_waves(1)
