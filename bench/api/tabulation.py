@@ -10,7 +10,7 @@ from ... import UserError
 from ..._utils.progress import say
 from ...leaderboard.comparison.naming import upstream_name
 from ...leaderboard.comparison.rows import Row, to_rows
-from ...leaderboard.comparison.runs import Run, read_members, run_folders
+from ...leaderboard.comparison.runs import Run, read_members, run_folders, single_numbers
 from ...leaderboard.record.schema import flat_config
 from ...leaderboard.record.storage import read_result
 
@@ -42,7 +42,7 @@ def results(*folders: str | Path | Sequence[str | Path]) -> pd.DataFrame:
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+    numbers = single_numbers(metrics)
     return {"clips": numbers.pop("n"), **numbers}
 
 

@@ -113,11 +113,11 @@ def read_members(folder: Path, result: Result) -> list[Result]:
     count = len(result["fusion"]["members"]) if "fusion" in result else 0
     members = [storage.read_result(layout.member_dir(folder, n + 1)) for n in range(count)]
     for member in members:
-        member["metrics"] = {split: _numbers(own) for split, own in member["metrics"].items()}
+        member["metrics"] = {split: single_numbers(own) for split, own in member["metrics"].items()}
     return members
 
 
-def _numbers(metrics: dict[str, Any]) -> dict[str, Any]:
+def single_numbers(metrics: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metrics.items() if isinstance(value, int | float)}
 
 
@@ -151,7 +151,7 @@ def _read_split(folder: Path, result: Result, name: str) -> tuple[SplitKey, Spli
     key = SplitKey(name, result["data"]["splits"][name]["fingerprint"], summary["grouping"])
     summary.update(breakdowns=[], pairs=[], mistakes=[])
     recall = msgspec.convert(stored.get("recall", {}), dict[str, float])
-    numbers = _numbers(stored) | of_recalls(recall)  # which older runs lack
+    numbers = single_numbers(stored) | of_recalls(recall)  # which older runs lack
     return key, Split(numbers, left_out, sizes, summary, clips, recall)
 
 
